@@ -5,13 +5,11 @@ can, and the first process does the rest, in `privileges.finish_isolation`.
 """
 
 import asyncio
-import hashlib
 import json
 import os
 import platform
 import re
 import shutil
-import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,9 +18,7 @@ from typing import Any
 
 from orchestrator.config.sandbox import SandboxConfig, is_image_path
 from orchestrator.errors import InputError
-from orchestrator.runtime.concurrency import clean_up
-from orchestrator.runtime.reaper import remove_folder
-from orchestrator.sandbox.cache import cache_folder, holding_one_of
+from orchestrator.sandbox.cache import cache_folder, cached
 from orchestrator.sandbox.container.client import ask, run_build
 from orchestrator.sandbox.container.docker import LOCAL, Docker
 from orchestrator.sandbox.container.build_context import DOCKERFILE, context_hash, full_name
@@ -180,23 +176,12 @@ def _is_root(user: str) -> bool:
     return set(user.split(":")) <= {"", "0", "root"}
 
 
-async def _cached(key: str, suffix: str, make: Callable[[Path], Awaitable[None]]) -> Path:
-    """What `make` writes is renamed into place, so what was interrupted is never used."""
-    stem = hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
-    path = cache_folder("apptainer") / f"{stem}{suffix}"
-    if path.exists():
+async def _cached(key: str, suffix: str, write: Callable[[Path], Awaitable[None]]) -> Path:
+    async def make(scratch: Path) -> Path:
+        await write(path := scratch / f"made{suffix}")
         return path
-    async with holding_one_of(path.with_suffix(".lock")):
-        if not path.exists():
-            for abandoned in path.parent.glob(f"{stem}.partial-*"):
-                await asyncio.to_thread(remove_folder, abandoned)
-            scratch = Path(tempfile.mkdtemp(prefix=f"{stem}.partial-", dir=path.parent))
-            try:
-                await make(scratch / path.name)
-                (scratch / path.name).rename(path)
-            finally:
-                await clean_up(asyncio.to_thread(remove_folder, scratch), "a build's folder")
-    return path
+
+    return await cached("apptainer", key, make, suffix)
 
 
 async def _write_seccomp_profile(file: Path) -> None:

@@ -5,7 +5,6 @@ read-only, a command that is root cannot change what that process loads.
 """
 
 import asyncio
-import hashlib
 import logging
 import os
 import re
@@ -13,12 +12,12 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from orchestrator.errors import InputError
-from orchestrator.sandbox.cache import cache_folder, holding_one_of
+from orchestrator.sandbox.cache import cached
 from orchestrator.sandbox.container.runtime import Mount
 
 log = logging.getLogger(__name__)
@@ -47,22 +46,14 @@ async def host_python() -> HostPython | None:
     """None if there can be no such copy, as on macOS."""
     if sys.platform != "linux":
         return None
+    program = await asyncio.to_thread(Path(sys.executable).resolve)
     try:
-        program, folder = _program_and_folder()
-        if not folder.exists():
-            async with holding_one_of(folder.with_suffix(".lock")):
-                if not folder.exists():
-                    await asyncio.to_thread(_copy, program, folder)
+        key = ascii((program, program.stat().st_mtime_ns, sys.version, LEFT_OUT, NO_PRELOAD))
+        folder = await cached("pythons", key, partial(asyncio.to_thread, _copy, program))
     except (OSError, InputError, subprocess.SubprocessError) as error:
         log.warning("sandbox: rlrun's Python could not be copied for containers: %s", error)
         return None
     return HostPython(Mount(folder, TARGET), _command(folder))
-
-
-def _program_and_folder() -> tuple[Path, Path]:
-    program = Path(sys.executable).resolve()
-    recipe = ascii((program, program.stat().st_mtime_ns, sys.version, LEFT_OUT, NO_PRELOAD))
-    return program, cache_folder("pythons") / hashlib.sha256(recipe.encode()).hexdigest()[:32]
 
 
 def _command(folder: Path) -> tuple[str, ...]:
@@ -76,23 +67,22 @@ def _command(folder: Path) -> tuple[str, ...]:
     return (f"{TARGET}/{LOADER}", *options, f"{TARGET}/{PROGRAM}")
 
 
-def _copy(program: Path, folder: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        copy, stdlib = Path(scratch, "python"), Path(sysconfig.get_path("stdlib"))
-        shutil.copytree(
-            stdlib,
-            copy / sys.platlibdir / stdlib.name,
-            ignore=shutil.ignore_patterns(*LEFT_OUT),
-            ignore_dangling_symlinks=True,
-        )
-        modules = [stdlib / "lib-dynload" / each.name for each in copy.glob("*/*/lib-dynload/*.so")]
-        for name, source in ({PROGRAM: program} | _libraries(program, *modules)).items():
-            (copy / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source, copy / name)
-        (copy / LOADER).write_bytes((copy / LOADER).read_bytes().replace(PRELOAD, NO_PRELOAD))
-        for path in (copy, *copy.rglob("*")):
-            path.chmod(0o755)  # the container's user is not this one
-        copy.rename(folder)
+def _copy(program: Path, scratch: Path) -> Path:
+    copy, stdlib = scratch / "python", Path(sysconfig.get_path("stdlib"))
+    shutil.copytree(
+        stdlib,
+        copy / sys.platlibdir / stdlib.name,
+        ignore=shutil.ignore_patterns(*LEFT_OUT),
+        ignore_dangling_symlinks=True,
+    )
+    modules = [stdlib / "lib-dynload" / each.name for each in copy.glob("*/*/lib-dynload/*.so")]
+    for name, source in ({PROGRAM: program} | _libraries(program, *modules)).items():
+        (copy / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, copy / name)
+    (copy / LOADER).write_bytes((copy / LOADER).read_bytes().replace(PRELOAD, NO_PRELOAD))
+    for path in (copy, *copy.rglob("*")):
+        path.chmod(0o755)  # the container's user is not this one
+    return copy
 
 
 def _libraries(*files: Path) -> dict[str, Path]:

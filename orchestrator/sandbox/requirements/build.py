@@ -1,7 +1,6 @@
 """Builds a virtual environment once for each lock file, and keeps it in the user's cache folder."""
 
 import asyncio
-import hashlib
 import json
 import logging
 import os
@@ -10,9 +9,8 @@ import re
 import shutil
 import sys
 import sysconfig
-import tempfile
 from asyncio.subprocess import DEVNULL, PIPE, STDOUT
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -26,15 +24,15 @@ from orchestrator.config.requirements_file import (
     without_logins,
 )
 from orchestrator.errors import InputError
-from orchestrator.runtime.concurrency import clean_up
-from orchestrator.runtime.reaper import kill_group, remove_folder
-from orchestrator.sandbox.cache import cache_folder, holding_one_of
+from orchestrator.runtime.reaper import kill_group
+from orchestrator.sandbox.cache import cache_folder, cached, holding_one_of
 from orchestrator.sandbox.requirements import installer, own_pytest
 from orchestrator.sandbox.requirements.pip_settings import named_paths, pip_folder, pip_variables
 from orchestrator.sandbox.spec import SandboxSpec
 
 log = logging.getLogger(__name__)
 
+CACHE = "environments"
 LAYOUT = 2
 """Raise it when an environment that was built earlier must no longer be used."""
 BUILDS_AT_ONCE = 4
@@ -93,29 +91,9 @@ async def install_requirements(
     try:
         read = await asyncio.to_thread(parse_requirements, spec.requirements, Path())
         build = _Build(read, spec.trusts_requirements, python)
-        return PythonEnvironment(await _cached(await asyncio.to_thread(build.key), build.run))
+        return PythonEnvironment(await cached(CACHE, await asyncio.to_thread(build.key), build.run))
     except (InputError, OSError) as error:
         raise InputError(f"the requirements cannot be installed: {error}") from None
-
-
-async def _cached(key: str, make: Callable[[Path], Awaitable[Path]]) -> Path:
-    """Calls `make` with a private folder, unless this key has been made. Its result is then renamed
-    into place, so one that was interrupted is never used."""
-    cache = cache_folder("environments")
-    folder = cache / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
-    if folder.is_dir():
-        return folder
-    async with holding_one_of(folder.with_suffix(".lock")):
-        if folder.is_dir():
-            return folder
-        for abandoned in cache.glob(f"{folder.name}.partial-*"):
-            await asyncio.to_thread(remove_folder, abandoned)
-        scratch = Path(tempfile.mkdtemp(prefix=f"{folder.name}.partial-", dir=cache))
-        try:
-            (await make(scratch)).rename(folder)
-        finally:
-            await clean_up(asyncio.to_thread(remove_folder, scratch), "a build's folder")
-    return folder
 
 
 @dataclass
@@ -138,7 +116,7 @@ class _Build:
         return repr((LAYOUT, read.text, values, sorted(files), self.is_trusted, python, pytest))
 
     async def run(self, scratch: Path) -> Path:
-        pytest = await _cached(own_pytest.pytest_identity(), _copy_pytest)
+        pytest = await cached(CACHE, own_pytest.pytest_identity(), _copy_pytest)
         slots = (scratch.with_name(f"build-{n}.lock") for n in range(BUILDS_AT_ONCE))
         async with holding_one_of(*slots):
             log.info("building a Python environment in %s", scratch.parent)
