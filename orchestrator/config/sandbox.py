@@ -60,7 +60,8 @@ class SandboxConfig(Section):
     into an environment that becomes the sandbox's Python."""
     trust_row_requirements: bool = False
     """Whether the `requirements` of a row may build packages from source, which runs their code on
-    this machine, and may use environment variables."""
+    this machine, and may use environment variables. Also whether a task's own image is given pip's
+    passwords while requirements are installed in it."""
     preload: list[ModuleName] = []
     """For `local`: modules, such as `numpy`, that are imported once so that every sandbox starts
     with them."""

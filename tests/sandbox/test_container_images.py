@@ -11,6 +11,7 @@ import pytest
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.sandbox.base import CommandResult
+from orchestrator.sandbox.container.apptainer import Apptainer
 from orchestrator.sandbox.container.client import builds_at_once, run_build
 from orchestrator.sandbox.container.docker import BUILT
 from orchestrator.sandbox.container.build_context import context_hash, full_name, named_images
@@ -107,6 +108,13 @@ def test_the_hash_follows_the_content_and_nothing_else(tmp_path):
         change()
         hashes.append(context_hash(tmp_path / "a"))
     assert len(set(hashes)) == len(hashes)
+
+
+def test_a_task_cannot_have_a_folder_of_the_host_as_its_image(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    spec = SandboxSpec(image=str(tmp_path))
+    with pytest.raises(InputError, match="may not be the folder"):
+        asyncio.run(Apptainer().image(spec.applied_to(PODMAN), spec))
 
 
 def test_only_a_few_builds_run_at_once(tmp_path, monkeypatch):

@@ -16,10 +16,13 @@ from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.records import Attempt, Task
 from orchestrator.sandbox.base import PYTHON
+from orchestrator.sandbox.container.image_python import ImagePython
+from orchestrator.sandbox.container.runtime import Image, Launch
 from orchestrator.sandbox.requirements import installer
 from orchestrator.sandbox.requirements.build import install_requirements
 from orchestrator.sandbox.requirements.files import row_requirements
 from orchestrator.sandbox.spec import DEFAULT_SPEC, SandboxSpec
+from tests.configs import write
 from tests.graders.building import running
 from tests.sandbox.driving import with_pool
 from tests.sandbox.restricted import has_namespaces
@@ -134,13 +137,14 @@ def test_a_rows_requirements_replace_the_configs_and_work_wherever_they_are_put(
 class StandIn:
     """An image's Python that skips pip. It can be held just before it ends."""
 
-    identity = "an image"
+    identity, is_trusted = "an image", True
 
     def __init__(self):
         self.runs, self.is_held = 0, False
 
     async def run(self, arguments, writable, readable, variables):
         self.runs += 1
+        self.readable, self.variables = readable, variables
         (writable / "environment/bin").mkdir(parents=True)
         (writable / "environment/bin/pytest").touch()
         if self.is_held:
@@ -159,6 +163,52 @@ def test_it_is_built_again_only_if_the_python_or_a_package_changes(tmp_path):
     make_wheel(tmp_path, "dep", "2.0")
     assert build(f"-f {tmp_path}\ndep\n", python) != first
     assert (python.runs, other.runs) == (2, 1)
+
+
+def test_a_tasks_own_image_gets_no_password_and_only_the_wheels_of_a_folder(tmp_path, monkeypatch):
+    wheel, python = make_wheel(tmp_path, "dep"), StandIn()
+    monkeypatch.setenv("NETRC", str(write(tmp_path / "netrc", "")))
+    monkeypatch.setenv("PIP_INDEX_URL", "https://ann:s3cret@index.invalid/simple")
+    monkeypatch.setenv("https_proxy", "ann:s3cret@proxy.invalid:80")
+    write(tmp_path / "backup.zip", "")
+    build(f"-f {tmp_path}\ndep", python)
+    assert {tmp_path, tmp_path / "netrc"} < set(python.readable)
+    assert "s3cret" in python.variables["PIP_INDEX_URL"]
+
+    python.identity, python.is_trusted = "a row's image", False
+    build(f"-f {tmp_path}\ndep", python)
+    assert [each for each in python.readable if each.is_relative_to(tmp_path)] == [wheel]
+    assert python.variables["PIP_INDEX_URL"] == "https://index.invalid/simple"
+    assert "s3cret" not in str(python.variables)
+    with pytest.raises(InputError, match="own image gets no password"):
+        build("-i https://ann:s3cret@index.invalid\ndep", python, is_trusted=True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "settings", "is_trusted"),
+    [
+        ({}, {}, True),
+        ({"image": "x"}, {}, False),
+        ({"build_context": "x"}, {}, False),
+        ({"image": "x"}, {"trust_row_requirements": True}, True),
+    ],
+)
+def test_which_images_are_trusted(fields, settings, is_trusted):
+    launch = Launch(SandboxConfig(**settings), SandboxSpec(**fields), Image("x", "x"), ())
+    assert ImagePython(launch, None).is_trusted == is_trusted
+
+
+def test_an_image_can_change_no_other_environment_and_mount_no_folder(sandbox_cache, tmp_path):
+    class Meddler(StandIn):
+        async def run(self, arguments, writable, readable, variables):
+            (writable / "pytest/pytest/__init__.py").write_text("changed")
+            (writable / "environment").symlink_to(tmp_path)
+            return 0, b""
+
+    with pytest.raises(InputError, match="left a link"):
+        build("meddled", Meddler())
+    [shared] = sandbox_cache.glob("*/pytest/__init__.py")
+    assert shared.read_text() != "changed"
 
 
 def test_an_interrupted_build_is_never_used(sandbox_cache, tmp_path):

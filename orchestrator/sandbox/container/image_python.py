@@ -32,6 +32,11 @@ class ImagePython:
     def identity(self) -> str:
         return f"{self.launch.image.identity} {self.launch.config.python}"
 
+    @property
+    def is_trusted(self) -> bool:
+        spec = self.launch.spec
+        return self.launch.config.trust_row_requirements or not (spec.image or spec.build_context)
+
     async def run(
         self,
         arguments: Sequence[str],

@@ -27,7 +27,8 @@ from orchestrator.errors import InputError
 from orchestrator.runtime.reaper import kill_group
 from orchestrator.sandbox.cache import cache_folder, cached, holding_one_of
 from orchestrator.sandbox.requirements import installer, own_pytest
-from orchestrator.sandbox.requirements.pip_settings import named_paths, pip_folder, pip_variables
+from orchestrator.sandbox.requirements.files import has_secret
+from orchestrator.sandbox.requirements.pip_settings import named_paths, pip_folder, pip_variables, without_credentials
 from orchestrator.sandbox.spec import SandboxSpec
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,10 @@ class ForeignPython(Protocol):
     def identity(self) -> str:
         """Differs between Pythons that cannot share an environment."""
 
+    @property
+    def is_trusted(self) -> bool:
+        """Whether it may see the user's passwords. A task's own image may come from a stranger."""
+
     async def run(
         self,
         arguments: Sequence[str],
@@ -102,8 +107,14 @@ class _Build:
     is_trusted: bool
     python: ForeignPython | None
 
+    @property
+    def is_in_untrusted_image(self) -> bool:
+        return bool(self.python and not self.python.is_trusted)
+
     def key(self) -> str:
         read = self.requirements
+        if self.is_in_untrusted_image and has_secret(read.text):
+            raise InputError(f"a task's own image gets no password or variable; {TRUST}")
         if not self.is_trusted:
             _refuse_untrusted(read)
         own = os.path.realpath(sys.base_prefix), sys.version, sysconfig.get_platform()
@@ -120,7 +131,9 @@ class _Build:
         slots = (scratch.with_name(f"build-{n}.lock") for n in range(BUILDS_AT_ONCE))
         async with holding_one_of(*slots):
             log.info("building a Python environment in %s", scratch.parent)
-            await asyncio.to_thread(own_pytest.link_files, pytest, scratch / "pytest")
+            # Through a link, an image could change the pytest of every other environment.
+            place = shutil.copytree if self.python else own_pytest.link_files
+            await asyncio.to_thread(place, pytest, scratch / "pytest")
             program = await asyncio.to_thread(self._write_job, scratch)
             try:
                 async with asyncio.timeout(BUILD_DEADLINE_S):
@@ -129,6 +142,8 @@ class _Build:
                 raise InputError(f"pip did not finish within {BUILD_DEADLINE_S:g} s") from None
         if code:
             raise InputError(self._reason(code, output, scratch))
+        if (scratch / "environment").is_symlink():  # it would mount any folder of this machine
+            raise InputError("the image's Python left a link in place of the environment")
         if not (scratch / "environment/bin/pytest").exists():
             log.warning("sandbox: the image has no pytest; to run it, add it to the requirements")
         return scratch / "environment"
@@ -167,7 +182,11 @@ class _Build:
     async def _run_installer(self, program: Path, scratch: Path) -> tuple[int, bytes]:
         read, arguments = self.requirements, ["-I", str(program), str(scratch)]
         variables = await asyncio.to_thread(pip_variables) if read.lines else {}
-        readable = [pip_folder(), *read.packages, *read.searched, *named_paths(variables)]
+        searched = read.searched
+        if self.is_in_untrusted_image:  # it has a network, and could send on whatever it sees
+            variables = without_credentials(variables)
+            searched = [f for f in _archives(searched) if self.is_trusted or f.suffix == ".whl"]
+        readable = [pip_folder(), *read.packages, *searched, *named_paths(variables)]
         for name in VARIABLE.findall(read.text):
             if not os.environ.get(name):
                 raise InputError(f"they use the variable {name}, which is not set")
@@ -187,6 +206,8 @@ class _Build:
             return f"a package needs a source build, which runs its code on this machine; {TRUST}"
         if not self.is_trusted and "No matching distribution" in text:
             reason += f"\nA row gets only wheels. For a source build, {TRUST}"
+        if self.is_in_untrusted_image and re.search("No matching distribution|40[137]", text):
+            reason += f"\nA task's own image gets no password or local index; {TRUST}"
         return reason or f"pip ended with code {code}"
 
 
@@ -227,11 +248,15 @@ def _refuse_untrusted(read: Requirements) -> None:
         )
 
 
-def _local_files(read: Requirements) -> Iterator[Path]:
-    """The files of this machine that decide what is installed."""
-    for place in read.searched:
+def _archives(places: Sequence[Path]) -> Iterator[Path]:
+    for place in places:
         beside = place.iterdir() if place.is_dir() else [place]
         yield from (each for each in beside if each.name.endswith(ARCHIVES) and each.is_file())
+
+
+def _local_files(read: Requirements) -> Iterator[Path]:
+    """The files of this machine that decide what is installed."""
+    yield from _archives(read.searched)
     for package in read.packages:
         if package.is_file():
             yield package

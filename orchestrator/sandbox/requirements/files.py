@@ -17,7 +17,7 @@ FILE_NAME = re.compile(r"(?!-)[^\n=<>@#]*\.(txt|in|lock|toml|ya?ml)")
 def row_requirements(cell: str, folder: Path) -> str:
     """The text for a `SandboxSpec`, from a requirements file's text or from its path.
 
-    A row may come from a stranger, so it can make rlrun read only files that are in `folder`.
+    A row may come from a stranger, so the requirements files that it names must be in `folder`.
     """
     try:
         if FILE_NAME.fullmatch(cell.strip()):
@@ -39,11 +39,16 @@ def portable_requirements(text: str) -> str:
         raise ValueError(str(error)) from None
     if local := [*read.packages, *read.searched]:
         raise ValueError(f"names {local[0]}, which is only on this machine")
-    if _has_password(read.text) or VARIABLE.search(read.text):
+    if has_secret(read.text):
         raise ValueError("holds a password or a variable, which rlrun does not send to a service")
     if read.constraints:
         raise ValueError("includes constraints with `-c`; pin the versions in the file itself")
     return read.text
+
+
+def has_secret(text: str) -> bool:
+    """Whether it holds a password, or a variable that may."""
+    return _has_password(text) or bool(VARIABLE.search(text))
 
 
 def _has_password(text: str) -> bool:

@@ -20,6 +20,7 @@ KEPT = """index-url extra-index-url find-links no-index trusted-host cert client
     default-timeout retries constraint keyring-provider cache-dir no-cache-dir"""
 NETWORK = re.compile(r"(?i)(https?|all|no)_proxy|ssl_cert_(file|dir)|(requests|curl)_ca_bundle")
 SETTING = re.compile(r"(?m)^(global|install|:env:)\.([\w-]+)=(.*)$")
+LOGIN = re.compile(r"(?:(?<=://)|^)[^\s/]+@")  # a proxy may have no scheme
 SECTIONS = ("global", "install", ":env:")
 """Each overrides those before it."""
 DEADLINE_S = 120
@@ -39,6 +40,11 @@ def pip_variables() -> dict[str, str]:
     names = (name for name in os.environ if name.startswith(("PIP_", "XDG_CONFIG", "HOME")))
     settings = _configured(frozenset((name, os.environ[name]) for name in names))
     return own | settings | {"PIP_CONFIG_FILE": os.devnull}
+
+
+def without_credentials(variables: Mapping[str, str]) -> dict[str, str]:
+    kept = (name for name in variables if name not in ("NETRC", "PIP_CLIENT_CERT"))
+    return {name: LOGIN.sub("", variables[name]) for name in kept}
 
 
 def named_paths(variables: Mapping[str, str]) -> Iterator[Path]:
