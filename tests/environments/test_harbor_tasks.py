@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from orchestrator.sandbox.dockerfile import parse_dockerfile
 from orchestrator.environments.harbor.folders import find_tasks
 from orchestrator.environments.harbor.rewards import REWARD_JSON, REWARD_TEXT, read_reward
 from orchestrator.environments.harbor.tasks import read_task
 from orchestrator.environments.harbor.without_image import layout_of
+from orchestrator.sandbox.dockerfile import parse_dockerfile
 from tests.configs import faults, flags, model_folder, write
 from tests.environments.harboring import task_folder
 from tests.project import rlrun

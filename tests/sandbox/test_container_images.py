@@ -12,9 +12,9 @@ from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.sandbox.base import CommandResult
 from orchestrator.sandbox.container.apptainer import Apptainer
+from orchestrator.sandbox.container.build_context import context_hash, full_name, named_images
 from orchestrator.sandbox.container.client import builds_at_once, run_build
 from orchestrator.sandbox.container.docker import BUILT
-from orchestrator.sandbox.container.build_context import context_hash, full_name, named_images
 from orchestrator.sandbox.pool import build_sandbox_backend
 from orchestrator.sandbox.spec import SandboxSpec
 from tests.configs import write

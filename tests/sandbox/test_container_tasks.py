@@ -1,5 +1,6 @@
 """Containers as a task's spec asks for them."""
 
+import asyncio
 import json
 import re
 import shlex
@@ -10,11 +11,11 @@ import pytest
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.sandbox.base import PYTHON, CommandResult, StdlibSource
-from orchestrator.sandbox.container.docker import BUILT
 from orchestrator.sandbox.container.build_context import context_hash
+from orchestrator.sandbox.container.docker import BUILT
 from orchestrator.sandbox.spec import SandboxSpec
 from tests.configs import write
-from tests.sandbox.driving import PATIENCE_S, Sleeper, python, shell, with_pool
+from tests.sandbox.driving import PATIENCE_S, Sleeper, python, shell, soon, with_pool
 from tests.sandbox.image import containers_of, imported_image, output
 from tests.sandbox.wheels import make_wheel
 
@@ -237,6 +238,20 @@ def test_a_sandbox_keeps_its_files_when_it_changes_its_user(config):
 
     spec = SandboxSpec(is_writable=True, user="7")
     assert with_spec(config, spec, scenario) == [b"7\n", b"8\nkept\n", b"0\nkept\n"]
+
+
+def test_a_container_that_a_command_killed_is_no_outage_when_its_network_changes(config):
+    sleeper = Sleeper()
+
+    async def scenario(sandbox):
+        running = asyncio.create_task(shell(sandbox, sleeper.command))
+        await soon(sleeper.count)
+        output("podman", "kill", *containers_of(config.image))  # as the kernel does for memory
+        assert (await running).exit_code == 137
+        await sandbox.switch(None, has_network=True)
+        assert (await shell(sandbox, "true")).exit_code == 137
+
+    with_spec(config, WRITABLE, scenario)
 
 
 @pytest.mark.skipif(not shutil.which("slirp4netns"), reason="a bridge would change the firewall")

@@ -19,8 +19,8 @@ import pytest
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import InputError
 from orchestrator.sandbox.base import CommandResult
-from orchestrator.sandbox.container.docker import BUILT
 from orchestrator.sandbox.container.build_context import context_hash
+from orchestrator.sandbox.container.docker import BUILT
 from orchestrator.sandbox.spec import SandboxSpec
 from tests.configs import write
 from tests.sandbox import test_container_tasks as tasks

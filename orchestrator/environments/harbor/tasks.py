@@ -11,7 +11,6 @@ import yaml
 from pydantic import ValidationError
 
 from orchestrator.environments.harbor.compose import COMPOSE_FILE, Service, read_service
-from orchestrator.sandbox.dockerfile import Instruction, last_stage, parse_dockerfile
 from orchestrator.environments.harbor.files import (
     TaskError,
     checksum,
@@ -20,6 +19,7 @@ from orchestrator.environments.harbor.files import (
     require_inside,
 )
 from orchestrator.environments.harbor.schema import EnvironmentTable, Table, TaskToml, TaskYaml
+from orchestrator.sandbox.dockerfile import Instruction, last_stage, parse_dockerfile
 
 TableT = TypeVar("TableT", bound=Table)
 

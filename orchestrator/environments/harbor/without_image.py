@@ -6,9 +6,9 @@ import tarfile
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from orchestrator.sandbox.dockerfile import Instruction, filled_in
 from orchestrator.environments.harbor.files import TaskError, paths_below, read_text
 from orchestrator.environments.harbor.tasks import TaskImage
+from orchestrator.sandbox.dockerfile import Instruction, filled_in
 
 USE_CONTAINER = 'set sandbox.backend to "container"'
 DEFAULT_WORKDIR = "/app"

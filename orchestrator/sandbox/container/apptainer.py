@@ -19,9 +19,9 @@ from typing import Any
 from orchestrator.config.sandbox import SandboxConfig, is_image_path
 from orchestrator.errors import InputError
 from orchestrator.sandbox.cache import cache_folder, cached
+from orchestrator.sandbox.container.build_context import DOCKERFILE, context_hash, full_name
 from orchestrator.sandbox.container.client import ask, run_build
 from orchestrator.sandbox.container.docker import LOCAL, Docker
-from orchestrator.sandbox.container.build_context import DOCKERFILE, context_hash, full_name
 from orchestrator.sandbox.container.privileges import HOSTNAME
 from orchestrator.sandbox.container.runtime import ROOT_CAPABILITIES, Image, Launch, Mount
 from orchestrator.sandbox.spec import SandboxSpec

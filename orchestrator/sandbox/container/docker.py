@@ -13,13 +13,13 @@ from orchestrator.config.sandbox import SandboxConfig, is_image_path
 from orchestrator.errors import InputError
 from orchestrator.runtime.hardware import usable_cpu_count
 from orchestrator.sandbox.cache import cache_folder, holding_one_of
-from orchestrator.sandbox.container.client import ask, run_build
 from orchestrator.sandbox.container.build_context import (
     DOCKERFILE,
     context_hash,
     full_name,
     named_images,
 )
+from orchestrator.sandbox.container.client import ask, run_build
 from orchestrator.sandbox.container.runtime import NOBODY, ROOT_CAPABILITIES, Image, Launch
 from orchestrator.sandbox.spec import SandboxSpec
 

@@ -38,7 +38,7 @@ class ContainerSandbox(Sandbox):
         self._reading: asyncio.Task[Any] | None = None
         self._closing: asyncio.Task[None] | None = None
         self._has_begun = False
-        self._fatal_result: CommandResult | None = None
+        self.fatal_result: CommandResult | None = None
         """Set when a command has killed the container. Later ones fail the same way."""
         self.name = name
         self.user: str | None = None
@@ -58,8 +58,8 @@ class ContainerSandbox(Sandbox):
     async def exec(
         self, command: Sequence[str], timeout_s: float, stdin: bytes = b""
     ) -> CommandResult:
-        if self._fatal_result:
-            return self._fatal_result
+        if self.fatal_result:
+            return self.fatal_result
         self._check_open()
         words = json.dumps([*self._request(command), self.user])
         request = map(frame, (str(timeout_s).encode(), words.encode(), stdin))
@@ -78,8 +78,8 @@ class ContainerSandbox(Sandbox):
         await clean_up(self.close(), "a sandbox")
         if not self._has_begun:
             raise SandboxError("exec", "the container does not answer")
-        self._fatal_result = CommandResult(KILLED, exceeded="time")  # it starved the first process
-        return self._fatal_result
+        self.fatal_result = CommandResult(KILLED, exceeded="time")  # it starved the first process
+        return self.fatal_result
 
     async def close(self) -> None:
         self._closing = self._closing or asyncio.create_task(self._shut_down())
@@ -122,8 +122,8 @@ class ContainerSandbox(Sandbox):
         # must count against it, or it could trade a bad reward for none.
         if not self._has_begun or code <= 0 or code == RUNTIME_FAILED:
             raise SandboxError("runtime", reason)
-        self._fatal_result = CommandResult(KILLED, stderr=reason.encode())
-        return self._fatal_result
+        self.fatal_result = CommandResult(KILLED, stderr=reason.encode())
+        return self.fatal_result
 
     async def _discard(self, reply: asyncio.Task[CommandResult]) -> None:
         """Waits for a cancelled command's reply, which the next command would read as its own."""

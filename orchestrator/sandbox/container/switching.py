@@ -37,7 +37,8 @@ class SwitchingSandbox(Sandbox):
         return self._fatal_result or await self._container.exec(command, timeout_s, stdin)
 
     async def switch(self, user: str | None, has_network: bool) -> None:
-        if has_network != self._launch.spec.has_network:
+        # A container that a command has killed has no files to save, which is no outage.
+        if has_network != self._launch.spec.has_network and not self._container.fatal_result:
             await self._start_again(has_network)
         self._container.user = user or self._launch.image.user
 

@@ -28,7 +28,12 @@ from orchestrator.runtime.reaper import kill_group
 from orchestrator.sandbox.cache import cache_folder, cached, holding_one_of
 from orchestrator.sandbox.requirements import installer, own_pytest
 from orchestrator.sandbox.requirements.files import has_secret
-from orchestrator.sandbox.requirements.pip_settings import named_paths, pip_folder, pip_variables, without_credentials
+from orchestrator.sandbox.requirements.pip_settings import (
+    named_paths,
+    pip_folder,
+    pip_variables,
+    without_credentials,
+)
 from orchestrator.sandbox.spec import SandboxSpec
 
 log = logging.getLogger(__name__)
