@@ -65,7 +65,8 @@ class Apptainer:
         timeout_s, name = spec.build_timeout_s or config.build_timeout_s, str(config.image)
         self._seccomp_file = await _cached(_seccomp_profile(), ".json", _write_seccomp_profile)
         if not spec.build_context and is_image_path(name):
-            if spec.image and await asyncio.to_thread(Path(name).is_dir):
+            is_folder = await asyncio.to_thread(Path(name).is_dir)
+            if spec.image and is_folder:
                 raise InputError(
                     f"a task's image may not be the folder `{name}`, since a data set could then "
                     "show the model any files of this machine; make a .sif file, or use "

@@ -13,7 +13,6 @@ import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from orchestrator.errors import InputError
@@ -49,7 +48,7 @@ async def host_python() -> HostPython | None:
     program = await asyncio.to_thread(Path(sys.executable).resolve)
     try:
         key = ascii((program, program.stat().st_mtime_ns, sys.version, LEFT_OUT, NO_PRELOAD))
-        folder = await cached("pythons", key, partial(asyncio.to_thread, _copy, program))
+        folder = await cached("pythons", key, lambda place: asyncio.to_thread(_copy, program, place))
     except (OSError, InputError, subprocess.SubprocessError) as error:
         log.warning("sandbox: rlrun's Python could not be copied for containers: %s", error)
         return None
