@@ -59,7 +59,7 @@ bytecode: | $(BIN)/pip
 apt_install = $(AS_ROOT) apt-get update -qq && $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq
 
 sandbox-tools:
-	@command -v bwrap >/dev/null && command -v ps >/dev/null || { $(apt_install) bubblewrap libseccomp2 procps; }
+	@command -v bwrap >/dev/null && command -v ps >/dev/null && command -v git >/dev/null || { $(apt_install) bubblewrap libseccomp2 procps git; }
 
 container-tools:
 	@command -v podman >/dev/null && command -v runc >/dev/null && /usr/bin/python3 -c 'import ctypes' || { $(apt_install) podman runc python3; }

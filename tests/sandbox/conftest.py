@@ -11,7 +11,7 @@ from tests.sandbox.image import imported_image
 
 SLOW = [
     pytest.param(name, marks=pytest.mark.slow)
-    for name in ("landlock", "container", "collimate-daemon", "prime")
+    for name in ("landlock", "container", "collimate-daemon")
 ]
 # It differs from the daemon only in its routes, which quicker tests compare.
 GATEWAY = pytest.param("collimate-gateway", marks=pytest.mark.soak)
@@ -23,9 +23,22 @@ def image(tmp_path_factory):
         yield name
 
 
-@pytest.fixture(params=["local", "subprocess", *SLOW, GATEWAY])
-def backend(request, monkeypatch):
-    """The `SandboxConfig` of each backend in turn."""
+def backend_fixture(prime_mark):
+    """A fixture that gives the `SandboxConfig` of each backend in turn."""
+    params = ["local", "subprocess", *SLOW, pytest.param("prime", marks=prime_mark), GATEWAY]
+
+    @pytest.fixture(params=params)
+    def backend(request, monkeypatch):
+        yield from _configured(request, monkeypatch)
+
+    return backend
+
+
+# Prime runs commands as Collimate does, so among the slow tests only the conformance suite has it.
+backend = backend_fixture(pytest.mark.soak)
+
+
+def _configured(request, monkeypatch):
     if request.param.startswith("collimate"):
         from tests.integrations.collimate.server import serving
 

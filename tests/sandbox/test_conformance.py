@@ -8,9 +8,11 @@ import pytest
 
 from orchestrator.sandbox.base import CommandResult, SandboxFileError
 from orchestrator.sandbox.supervision import MAX_OUTPUT_BYTES
+from tests.sandbox.conftest import backend_fixture
 from tests.sandbox.driving import PATIENCE_S, Sleeper, python, shell, soon, with_pool, with_sandbox
 
 ALL_BYTES = bytes(range(256))
+backend = backend_fixture(pytest.mark.slow)
 
 
 def test_exit_codes_and_signals(backend):

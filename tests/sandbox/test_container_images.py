@@ -148,6 +148,7 @@ def test_an_image_is_built_once_and_without_the_hosts_variables(context, tmp_pat
 
 
 @slow
+@pytest.mark.soak
 def test_a_failed_build_shows_the_end_of_its_output(context):
     with pytest.raises(InputError, match=r"(?s)could not build .*Dockerfile.*reason 42") as caught:
         run(context("RUN yes | head -c 99999; echo reason $((6 * 7)); exit 1"), "true")

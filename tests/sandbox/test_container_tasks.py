@@ -72,6 +72,7 @@ print(os.getuid(), os.getcwd(), int(status['CapBnd'], 16), *socket.if_nameindex(
     assert "limits each file but not their sum" in caplog.text
 
 
+@pytest.mark.soak
 def test_the_images_user_folder_and_variables_hold(config, tmp_path):
     lines = [
         f"FROM {config.image}",
@@ -158,6 +159,7 @@ def test_what_root_left_behind_does_not_reach_the_next_first_process(config, tmp
     with_spec(config, spec, scenario)
 
 
+@pytest.mark.soak
 def test_an_image_needs_no_python(config, tmp_path, caplog):
     async def scenario(sandbox):
         assert (await shell(sandbox, "python3")).exit_code == 127
@@ -188,6 +190,7 @@ def test_the_images_python_serves_where_the_hosts_cannot(config, tmp_path, monke
     assert "its checks run on the image's" in caplog.text
 
 
+@pytest.mark.soak
 def test_a_read_only_root_gets_folders_and_limits(config, caplog):
     spec = SandboxSpec(workdir="/app", folders=("/app", "/app/logs"), cpus=0.5, is_workspace=True)
     script = "> a > logs/a > /tmp/a; pwd; id -u; cd /sys/fs/cgroup; cat cpu.max cpu/cpu.cfs_quota_us; > /usr/a"
@@ -209,8 +212,12 @@ def test_requirements_are_installed_for_the_images_python(config, tmp_path, sand
         assert (await shell(sandbox, f"ls {wheel}")).exit_code
 
     with_spec(config, spec, scenario)
+
+
+@pytest.mark.soak
+def test_requirements_need_the_images_python(config, sandbox_cache):
     with pytest.raises(InputError, match=r"cannot be installed: .*`sandbox\.python`.*python9"):
-        with_spec(config, spec, scenario, python="python9")
+        with_pool(config, lambda pool: pool.start(SandboxSpec(requirements="a")), python="python9")
 
 
 @pytest.mark.parametrize(
@@ -220,7 +227,9 @@ def test_requirements_are_installed_for_the_images_python(config, tmp_path, sand
         ({"folders": ("/app/../proc/1",)}, "as a folder of its own"),
         ({"folders": ("/a:ro",)}, "as a writable folder"),
         ({"variables": (("A=B", ""),)}, "cannot be set"),
-        ({"workdir": "/absent"}, "No such file or directory: '/absent'"),
+        pytest.param(
+            {"workdir": "/absent"}, "No such file or directory: '/absent'", marks=pytest.mark.soak
+        ),
     ],
 )
 def test_a_spec_that_cannot_be_met_is_refused(config, fields, reason):
@@ -255,6 +264,7 @@ def test_a_container_that_a_command_killed_is_no_outage_when_its_network_changes
 
 
 @pytest.mark.skipif(not shutil.which("slirp4netns"), reason="a bridge would change the firewall")
+@pytest.mark.soak
 def test_a_sandbox_keeps_its_files_when_it_gets_a_network(config, tmp_path, monkeypatch):
     settings = write(tmp_path / "containers.conf", '[containers]\nnetns = "slirp4netns"\n')
     monkeypatch.setenv("CONTAINERS_CONF", str(settings))

@@ -405,7 +405,7 @@ def test_a_killed_supervisor_or_server_leaves_nothing(kernel, temporary, victim)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("with_its_servers", [False, True])
+@pytest.mark.parametrize("with_its_servers", [pytest.param(False, marks=pytest.mark.soak), True])
 def test_kill_9_of_rlrun_leaves_nothing(temporary, with_its_servers):
     sleeper = Sleeper()
     code = f"import os; os.system('touch file; setsid {sleeper.command}')"

@@ -31,6 +31,7 @@ def test_validate_reads_the_file_beside_the_config(tmp_path, text, message):
     assert message in fault
 
 
+@pytest.mark.soak
 def test_a_run_uses_it_keeps_its_password_out_and_notices_a_change(project, monkeypatch):
     index = f"--extra-index-url https://ann:{PASSWORD}@index.invalid/simple"
     coding_project(project, monkeypatch, f"--no-index\n{index}\n-f wheels\n-r base.txt")

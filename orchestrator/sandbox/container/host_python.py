@@ -48,7 +48,9 @@ async def host_python() -> HostPython | None:
     program = await asyncio.to_thread(Path(sys.executable).resolve)
     try:
         key = ascii((program, program.stat().st_mtime_ns, sys.version, LEFT_OUT, NO_PRELOAD))
-        folder = await cached("pythons", key, lambda place: asyncio.to_thread(_copy, program, place))
+        folder = await cached(
+            "pythons", key, lambda place: asyncio.to_thread(_copy, program, place)
+        )
     except (OSError, InputError, subprocess.SubprocessError) as error:
         log.warning("sandbox: rlrun's Python could not be copied for containers: %s", error)
         return None
