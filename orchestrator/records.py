@@ -128,6 +128,10 @@ class Grade:
     """The numbers that the graders logged for the reply's batch."""
     relative: float | None = None
     """The part of the reward that only compares the reply with its group, if anything did."""
+    unreadable_components: list[str] = field(default_factory=list)
+    """The graders that found no answer in the reply, or not the form that they ask for."""
+    is_unreadable: bool = field(default=False, compare=False, metadata={"is_saved": False})
+    """How a single grader says so."""
 
     @property
     def absolute(self) -> float | None:
@@ -145,6 +149,10 @@ class Grade:
         """Returns a failed grade. Its reward is 0 until `settle_failures` has seen the other
         scores."""
         return cls(0.0, "failed", cause, traceback=traceback)
+
+    @classmethod
+    def unreadable(cls, reason: str) -> Self:
+        return cls(0.0, detail=reason, is_unreadable=True)
 
     def if_finite(self) -> "Grade":
         """Turns a reward that is NaN or infinite into an error."""
@@ -184,6 +192,7 @@ class Grade:
             self.extras | other.extras,
             self.metrics | other.metrics,
             sum(relative) if relative else None,
+            self.unreadable_components + other.unreadable_components,
         ).if_finite()
 
     def plus(self, component: str, amount: float) -> "Grade":
@@ -366,6 +375,8 @@ class Rollout:
     never moved has no turns."""
     seat_rewards: dict[str, float] = field(default_factory=dict)
     """The environment's own reward for each of the episode's seats, including the fixed ones."""
+    gold: dict[str, str] = field(default_factory=dict)
+    """In an evaluation, the task's gold answers by column, for the reports to show."""
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
@@ -385,6 +396,7 @@ class Rollout:
             own_grade=Grade(**own) if (own := saved.get("own_grade")) else None,
             seat=saved.get("seat"),
             seat_rewards=saved.get("seat_rewards", {}),
+            gold=saved.get("gold", {}),
         )
 
     @property
@@ -429,6 +441,15 @@ class Rollout:
         return self.stop_reason == "length" or any(
             turn.finish_reason == "length" for turn in self.turns
         )
+
+    @property
+    def has_no_answer(self) -> bool:
+        """Whether no grader could have read it: it is empty, or all its calls are malformed."""
+        if self.completion and self.completion.strip():
+            return False
+        if calls := [call for turn in self.turns for call in turn.tool_calls]:
+            return all(call.fault for call in calls)
+        return bool(self.turns) and not any(turn.answer for turn in self.turns)
 
 
 def settle_rollouts(rollouts: Sequence[Rollout]) -> None:

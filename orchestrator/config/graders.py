@@ -66,6 +66,8 @@ class GraderConfig(Kind):
     checks_answer: ClassVar[bool | None] = None
     """True if a score below 1 means that the answer is wrong, and False if its scores only rank
     replies. None if that depends on how it is used."""
+    tells_unreadable: ClassVar[bool] = False
+    """Whether it tells a reply that it cannot read from a wrong one, with `Grade.unreadable`."""
 
     @property
     def is_relative(self) -> bool:

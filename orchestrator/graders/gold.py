@@ -9,8 +9,11 @@ from orchestrator.data.rows import ABSENT, SpelledFloat, column_value, list_colu
 from orchestrator.errors import GraderError
 from orchestrator.graders.base import Grader
 from orchestrator.records import Attempt, Task
+from orchestrator.wording import clipped
 
 VERL_GOLD = "reward_model.ground_truth"
+USUAL_GOLD_COLUMNS = ("answer", VERL_GOLD, "ground_truth", "gold", "solution", "canonical_solution")
+MAX_SHOWN_CHARACTERS = 500
 
 
 def gold_value(task: Task, column: str) -> Any:
@@ -53,6 +56,20 @@ def first_present_column(task: Task, columns: Sequence[str]) -> str:
 
 def gold_columns(graders: Sequence[GraderConfig]) -> list[str]:
     return [name for grader in graders for names in grader.columns.values() for name in names]
+
+
+def shown_golds(task: Task, graders: Sequence[GraderConfig]) -> dict[str, str]:
+    """The gold answers by column. If no grader names one, the first of the usual names is taken."""
+    named = [name for each in graders for name in each.columns.get("answer", ())]
+    golds = {}
+    for column in (_gold_column(task, name) for name in named or USUAL_GOLD_COLUMNS):
+        if (value := column_value(task.row, column)) is not ABSENT and value is not None:
+            is_text = isinstance(value, str | SpelledFloat)
+            text = str(value) if is_text else json.dumps(value, ensure_ascii=False, default=str)
+            golds[column] = clipped(text, MAX_SHOWN_CHARACTERS)
+            if not named:
+                break
+    return golds
 
 
 def describe_gold(task: Task, column: str) -> str:

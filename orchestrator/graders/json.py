@@ -40,6 +40,8 @@ class JsonGraderConfig(GraderConfig):
     answer: Text | None = None
     """A column that the reply must equal as JSON."""
 
+    tells_unreadable = True
+
     def check(self, context: CheckContext) -> Iterator[Issue]:
         if self.json_schema and (error := _schema_error(json.dumps(self.json_schema))):
             yield context.error(".json_schema", error)
@@ -81,11 +83,11 @@ class JsonGrader(Grader):
             value = parse_json(reply)
             violation = self._schema.violation(value)
         except (ValueError, RecursionError) as error:
-            return Grade(0.0, detail=f"not JSON: {error}")
+            return Grade.unreadable(f"not JSON: {error}")
         except TimeoutError as error:
             return Grade.failed(f"{error} on this reply")
         if violation:
-            return Grade(0.0, detail=violation)
+            return Grade.unreadable(violation)
         if golds and not is_among(value, golds):
             return Grade(0.0, detail="differs from the gold answer")
         return Grade(1.0)

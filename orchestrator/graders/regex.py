@@ -39,6 +39,8 @@ class RegexGraderConfig(GraderConfig):
     answer: Text | None = None
     """A column that the last match must equal. Default: any match earns the reward."""
 
+    tells_unreadable = True
+
     def check(self, context: CheckContext) -> Iterator[Issue]:
         try:
             RegexGrader(self)
@@ -83,7 +85,7 @@ class RegexGrader(Grader):
         except TimeoutError:
             return Grade.failed(f"the pattern took more than {PATTERN_TIMEOUT_S:g} s on this reply")
         if not matches:
-            return Grade(0.0, detail="no match")
+            return Grade.unreadable("no match")
         if not gold:
             return Grade(1.0)
         groups = (group for group in matches[-1].groups() if group is not None)

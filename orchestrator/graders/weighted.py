@@ -94,6 +94,7 @@ class WeightedGraders:
             components=scores | named,
             traceback=next(filter(None, (grade.traceback for grade in shown.values())), ""),
             failed_components=failed,
+            unreadable_components=[name for name, g in grades.items() if g.is_unreadable],
             extras={named_score(n, k): v for n, g in grades.items() for k, v in g.extras.items()},
             metrics={k: v for grade in grades.values() for k, v in grade.metrics.items()},
         )

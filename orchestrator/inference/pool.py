@@ -109,6 +109,11 @@ class InferencePool:
             await attached.check_logprobs()
         return replicas
 
+    async def context_length(self) -> int:
+        """The most tokens that an episode may have on the running servers, if there are any."""
+        clients = await self._replicas.clients() if self._replicas else ()
+        return min((each.max_model_len for each in clients), default=sys.maxsize)
+
     async def make_room(self, settings: Settings, devices: Sequence[DeviceAssignment]) -> None:
         """Frees the devices for a stage's trainer. The servers sleep if that stage would place its
         own alike, on `devices`, and are stopped otherwise."""

@@ -82,6 +82,8 @@ def _copy(entry: Path, job: Job, plan: Plan, folder: RunFolder) -> bool:
     if job.output:
         _link_tree(output, output_folder(job, folder))
     folder.results.copy_evaluations(source.results, job.sets.values(), steps)
+    if job.weights and not job.trains:
+        folder.results.copy_more_room(source.results, job.sets.values())
     record_job_finished(job, plan, folder, job_seconds=0.0, copied_from=source.path.name)
     return True
 

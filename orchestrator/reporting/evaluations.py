@@ -14,7 +14,7 @@ from statistics import NormalDist, fmean, variance
 from typing import Any
 
 from orchestrator.config.run import Config, GradingConfig, weights_in_results
-from orchestrator.records import Group, grader_of
+from orchestrator.records import Group, Rollout, grader_of
 from orchestrator.reporting.confidence_intervals import (
     CONFIDENCE,
     Interval,
@@ -407,6 +407,9 @@ NOT_IN_SCORE = (
     "seats",
     "reward_range",
     "slices",
+    "faults",
+    "tells_unreadable",
+    "more_room",
 )
 
 
@@ -434,6 +437,26 @@ def evaluation_record(
         "weights": weights or {},
         **rewards_record(groups),
         "grader_scores": _grader_scores(grades),
+        "faults": _faults({group.rollouts[0].task_id: group.scored for group in groups}),
+    }
+
+
+def _faults(scored: Mapping[str, Sequence[Rollout]]) -> dict[str, Any]:
+    """By task, the positions among its rewards of the replies that were cut off, of those that
+    have no answer at all, and of those that each grader could not read."""
+
+    def positions(is_so: Callable[[Rollout], bool]) -> dict[str, list[int]]:
+        found = {task: [n for n, r in enumerate(own) if is_so(r)] for task, own in scored.items()}
+        return {task: numbers for task, numbers in found.items() if numbers}
+
+    def unreadable_to(name: str) -> dict[str, list[int]]:
+        return positions(lambda rollout: name in rollout.grade.unreadable_components)
+
+    names = (n for own in scored.values() for r in own for n in r.grade.unreadable_components)
+    return {
+        "cut_off": positions(lambda rollout: rollout.truncated),
+        "no_answer": positions(lambda rollout: rollout.has_no_answer),
+        "unreadable": {name: unreadable_to(name) for name in dict.fromkeys(names)},
     }
 
 
@@ -479,18 +502,23 @@ def read_evaluations(folder: RunFolder) -> list[Evaluation]:
 
 
 def complete_evaluations(evaluations: Iterable[Evaluation], folder: RunFolder) -> list[Evaluation]:
-    """Adds each set's slices and overlap with training, and the keys that older folders lack."""
+    """Adds what the folder keeps in other files, and the keys that an older folder lacks."""
     overlap, slices, found = folder.run().get("overlap", {}), folder.results.slices(), []
+    more_room = {(each["set"], each["step"]): each for each in folder.results.more_room()}
     config: Config | None = None
     for line in evaluations:
         added = {"overlap": [t for t in overlap.get(line["set"], ()) if t in line["rewards"]]}
         found.append(evaluation := {"failures": 0, "failure_rate": 0.0} | line | added)
         if line["set"] in slices:
             evaluation["slices"] = slices[line["set"]]
+        if again := more_room.get((line["set"], line["step"])):
+            evaluation["more_room"] = again
+        if "faults" not in line:
+            evaluation["faults"] = _FromRollouts(folder.results, line, _saved_faults)
         if "grader_scores" not in line:
             config = config or GradingConfig.model_validate(folder.settings())
             evaluation["weights"] = weights_in_results(config, line["set"])
-            evaluation["grader_scores"] = _ScoresInRollouts(folder.results, line)
+            evaluation["grader_scores"] = _FromRollouts(folder.results, line, _saved_scores)
     return found
 
 
@@ -550,29 +578,44 @@ def _grader_scores(grades: Mapping[str, list[Line]]) -> dict[str, Samples]:
     }
 
 
-class _ScoresInRollouts(Mapping[str, Samples]):
-    """Reads the graders' scores from the rollouts, where an older run folder keeps them.
+SavedRollouts = Mapping[str, list[Line]]
+"""The rollouts that got a reward, by task."""
 
-    Rollout files are large, so they are read only when a score is needed.
-    """
 
-    def __init__(self, results: ResultFiles, evaluation: Evaluation) -> None:
-        self._results, self._evaluation = results, evaluation
+def _saved_scores(saved: SavedRollouts) -> dict[str, Samples]:
+    return _grader_scores({task: [each["grade"] for each in own] for task, own in saved.items()})
+
+
+def _saved_faults(saved: SavedRollouts) -> dict[str, Any]:
+    return _faults({task: list(map(Rollout.from_saved, own)) for task, own in saved.items()})
+
+
+class _FromRollouts(Mapping[str, Any]):
+    """A table that an older run folder's evaluation lacks, and that its rollouts can give. It is
+    empty if they are gone. Rollout files are large, so they are read only when it is needed."""
+
+    def __init__(
+        self,
+        results: ResultFiles,
+        evaluation: Evaluation,
+        build: Callable[[SavedRollouts], dict[str, Any]],
+    ) -> None:
+        self._results, self._evaluation, self._build = results, evaluation, build
 
     @cached_property
-    def _scores(self) -> dict[str, Samples]:
-        line, grades = self._evaluation, defaultdict(list)
+    def _table(self) -> dict[str, Any]:
+        line, saved = self._evaluation, defaultdict[str, list[Line]](list)
         for rollout in self._results.evaluation_rollouts(line["set"], line["step"]):
             if rollout["grade"]["reward"] is not None:
-                grades[rollout["task_id"]].append(rollout["grade"])
-        is_whole = all(len(grades[task]) == len(own) for task, own in line["rewards"].items())
-        return _grader_scores(grades) if is_whole else {}
+                saved[rollout["task_id"]].append(rollout)
+        is_whole = all(len(saved[task]) == len(own) for task, own in line["rewards"].items())
+        return self._build(saved) if is_whole else {}
 
-    def __getitem__(self, name: str) -> Samples:
-        return self._scores[name]
+    def __getitem__(self, name: str) -> Any:
+        return self._table[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._scores)
+        return iter(self._table)
 
     def __len__(self) -> int:
-        return len(self._scores)
+        return len(self._table)

@@ -9,7 +9,9 @@ from operator import itemgetter
 from statistics import fmean, variance
 
 from orchestrator.config.graders import ADD_A_MEASURE
-from orchestrator.reporting.evaluations import History
+from orchestrator.records import Group, Rollout
+from orchestrator.reporting import advice
+from orchestrator.reporting.evaluations import Evaluation, History
 from orchestrator.reporting.history import StageHistory, stage_histories
 from orchestrator.reporting.metrics import ABSOLUTE_REWARD, reward_key
 from orchestrator.reporting.no_signal import NoSignal
@@ -34,10 +36,7 @@ ALARMING_LOGPROB_GAP = 1.0
 ALARMING_STALE_MEAN_GAP = 0.5
 FEWEST_STEPS_PER_THIRD, STANDARD_ERRORS = 3, 3
 FEWEST_SOLVED_STEPS = 3
-FAILURE_ADVICE = (
-    "Read them with `rlrun show RUN{} --status failed`. If they deserve a better score, make the "
-    "grader handle them, or raise the limit that they reach."
-)
+UNREADABLE_RATE = 0.5
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,23 @@ class StepWindow:
 
     def mean(self, key: str) -> float:
         return _mean(self.steps, key)
+
+    def rollouts(self, step: Line) -> list[Rollout]:
+        saved = self.results.training_rollouts(step["stage"], step["step"])
+        return list(map(Rollout.from_saved, saved))
+
+    def last_rollouts(self) -> list[Rollout]:
+        """Those that got a reward, in the last step that has any."""
+        graded = (line for line in reversed(self.steps) if line["reward_mean"] is not None)
+        return Group(self.rollouts(next(graded, self.steps[-1]))).scored
+
+    @property
+    def full_reward(self) -> float:
+        """The reward if every grader gave 1. Their weights are saved with the evaluations."""
+        own = {line["set"]: line.get("weights", {}) for line in self.results.evaluations()}
+        names, stage = self.steps[-1].get("environments") or own, self.steps[-1]["stage"]
+        tables = [own.get(f"{name}@{stage}", own.get(name, {})) for name in names]
+        return fmean([sum(w for w in t.values() if w > 0) or 1.0 for t in tables] or [1.0])
 
     def finding(self, kind: str, title: str, evidence: str, advice: str) -> Finding:
         first, last = self.steps[0], self.steps[-1]
@@ -92,9 +108,7 @@ def no_signal(window: StepWindow) -> Finding | None:
         "No learning signal",
         f"{rate:.0%} of the groups gave no signal: all their rollouts got the same reward, which "
         f"teaches nothing. The mean reward was {reward:.3f}.",
-        "If that is low, raise rollout.group_size, or begin with easier tasks or an sft stage. "
-        "If it is high, use harder tasks, or set rollout.curriculum or "
-        "algorithm.dynamic_sampling.",
+        advice.for_no_signal(window.last_rollouts(), reward, window.full_reward),
     )
 
 
@@ -148,7 +162,7 @@ def mostly_truncated(window: StepWindow) -> Finding | None:
         "Mostly truncated",
         f"{rate:.0%} of the replies were cut off by a token limit, so the graders saw them "
         "unfinished.",
-        "Raise rollout.max_new_tokens, or teach brevity with algorithm.overlong_penalty.",
+        advice.for_truncation(window.last_rollouts(), window.full_reward),
     )
 
 
@@ -157,7 +171,7 @@ def logprob_drift(window: StepWindow) -> Finding | None:
     stale = [line for line in window.steps if line.get("staleness_max")]
     rounding = 'Set model.dtype to "float32", to see whether rounding is the cause.'
     lag = "Lower rollout.max_staleness."
-    for steps, key, what, limit, advice in (
+    for steps, key, what, limit, fix in (
         (fresh, "logprob_gap_max", "a token's logprob", ALARMING_LOGPROB_GAP, rounding),
         (stale, "logprob_gap_mean", "the average token's logprob", ALARMING_STALE_MEAN_GAP, lag),
     ):
@@ -169,7 +183,7 @@ def logprob_drift(window: StepWindow) -> Finding | None:
                 f"they disagreed on {what} by more than {limit:g} in "
                 f"{counted(len(apart), 'step')}, and by {worst[key]:.2f} in step {worst['step']}. "
                 "The model is then trained on replies that it would not have given.",
-                advice,
+                fix,
             )
     return None
 
@@ -198,7 +212,7 @@ def failed_replies(window: StepWindow) -> Finding | None:
         "Many replies failed",
         f"{rate:.0%} of the replies failed, and got the lowest score. "
         + _commonest_cause(window.results, worst, "failed"),
-        FAILURE_ADVICE.format(""),
+        advice.for_failures(window.rollouts(worst), ""),
     )
 
 
@@ -276,7 +290,7 @@ def stage_findings(stage: StageHistory, results: ResultFiles) -> list[Finding]:
     return list(filter(None, (*found, held_out_flat(stage, results), no_measure(stage))))
 
 
-def evaluation_findings(histories: Iterable[History]) -> Iterator[Finding]:
+def evaluation_findings(histories: Iterable[History], results: ResultFiles) -> Iterator[Finding]:
     """Finds the problems of each set's last evaluation."""
     for last in (history[-1] for history in histories):
         if (rate := last["failure_rate"]) >= FAILURE_RATE:
@@ -285,8 +299,11 @@ def evaluation_findings(histories: Iterable[History]) -> Iterator[Finding]:
                 f"On {last['set']} at step {last['step']}, {rate:.0%} of the replies failed, and "
                 f"got the lowest score. The commonest cause: {cause}."
             )
-            advice = FAILURE_ADVICE.format(f" --eval {last['set']}")
-            yield Finding("failed_replies", last["stage"], "Many replies failed", evidence, advice)
+            saved = results.evaluation_rollouts(last["set"], last["step"])
+            fix = advice.for_failures(map(Rollout.from_saved, saved), f" --eval {last['set']}")
+            yield Finding("failed_replies", last["stage"], "Many replies failed", evidence, fix)
+        if finding := mostly_unreadable(last):
+            yield finding
         if dropped := last.get("dropped_settings"):
             yield Finding(
                 "dropped_settings",
@@ -296,6 +313,26 @@ def evaluation_findings(histories: Iterable[History]) -> Iterator[Finding]:
                 "The score is that of the endpoint's default. To compare other models with it, "
                 f"give them all {' and '.join(f'evaluation.{key} = 1' for key in dropped)}.",
             )
+
+
+def mostly_unreadable(evaluation: Evaluation) -> Finding | None:
+    """Detects a rewarded grader that could not read most replies, although they were finished."""
+    if not isinstance(faults := evaluation["faults"], dict):
+        return None  # an older run did not record it
+    replies, name = sum(map(len, evaluation["rewards"].values())), evaluation["set"]
+    for grader, by_task in faults["unreadable"].items():
+        count = sum(len({*own} - {*faults["cut_off"].get(t, ())}) for t, own in by_task.items())
+        if count > UNREADABLE_RATE * replies and evaluation["weights"].get(grader, 0) > 0:
+            return Finding(
+                "mostly_unreadable",
+                evaluation["stage"],
+                "Mostly unreadable",
+                f"On {name} at step {evaluation['step']}, the grader {grader} found no answer of "
+                f"the form that it reads in {count / replies:.0%} of the replies, although those "
+                "were not cut off. The score says little of whether they were right.",
+                advice.for_unreadable(f" --eval {name}"),
+            )
+    return None
 
 
 def _values(steps: Sequence[Line], key: str) -> list[float]:

@@ -15,6 +15,7 @@ from orchestrator.reporting.evaluations import (
     read_evaluations,
 )
 from orchestrator.reporting.findings import evaluation_findings, stage_findings
+from orchestrator.reporting.gain_summary import gain_summary
 from orchestrator.reporting.gates import check_gates
 from orchestrator.reporting.history import StageHistory, final_stage, stage_histories
 from orchestrator.reporting.metrics import reward_key
@@ -33,7 +34,7 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
     histories = by_set(evaluations)
     gates = check_gates(settings, evaluations, stages) if run["status"] == "succeeded" else []
     findings = [each for stage in stages.values() for each in stage_findings(stage, folder.results)]
-    findings += evaluation_findings(histories.values())
+    findings += evaluation_findings(histories.values(), folder.results)
     outcome = _outcome(histories, stages, gates)
     return {
         "name": run["name"],
@@ -41,6 +42,7 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
         "error": run.get("error"),
         "steps": len(folder.results.metrics()),
         **outcome,
+        **gain_summary(folder, histories, outcome["improvement"]),
         "slices": run_slices(histories, outcome["verdict_details"]),
         "evaluations": [evaluation_score(evaluation) for evaluation in evaluations],
         "stages": [stage.summary() for stage in stages.values()],

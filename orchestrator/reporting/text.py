@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from orchestrator.wording import counted
+from orchestrator.wording import clipped, counted
 
 DROP_REASONS = {
     "outage": "lost to an outage",
@@ -20,7 +20,9 @@ DROP_REASONS = {
     "surplus": "not among the best of their task",
 }
 """Why a generated sample did not become a row."""
+SOURCE_WORDS = {"cut_off": "cut off", "unreadable": "unreadable", "wrong": "wrong", "lost": "lost"}
 MAX_NAMED_SLICES, MAX_SLICE_LINES = 3, 12
+MAX_NAMED_TASKS = 3
 
 
 def number(value: float | None, spec: str = ".3f") -> str:
@@ -170,6 +172,63 @@ def exception_lines(result: dict[str, Any]) -> list[str]:
     return [*lines, *details["reasons"]]
 
 
+def cut_off_lines(name: str, share: float, more_room: dict[str, Any] | None) -> list[str]:
+    """Says that most of a set's gain came from replies that had been cut off."""
+    line = (
+        f"On {name}, {share:.0%} of what was gained came from replies that had been cut off by a "
+        "token limit"
+    )
+    if not more_room:
+        return [f"{line}; the earlier model's score with more room was not measured"]
+    still = more_room["cut_off"]
+    return [
+        line,
+        f"With more room ({counted(more_room['max_new_tokens'], 'token')} a reply), the model at "
+        f"step {more_room['step']} scores {more_room['before']:.3f}"
+        + f", with {still:,} of its replies still cut off"
+        * bool(still)
+        + f". Against that, the trained model's {more_room['after']:.3f} is a change of "
+        f"{more_room['delta']:+.3f} (95% interval {interval(more_room['ci95'], '+.3f')})",
+    ]
+
+
+def gain_lines(summary: dict[str, Any]) -> list[str]:
+    """Divides the first set's change by its sources, and names the tasks that were lost."""
+    sources, details = summary.get("gain_sources"), summary.get("gain_details")
+    if not (sources and details):
+        return []
+    # `wrong` alone is no news if it only means that nothing more is known.
+    if not any(part for key, part in sources.items() if key != "wrong" or not gain_caveat(summary)):
+        return []
+    parts = [
+        f"{SOURCE_WORDS[source]} {part:+.3f} ({counted(details['tasks'][source], 'task')})"
+        for source, part in sources.items()
+        if part
+    ]
+    line = f"The change on {details['set']}, by what was wrong before: {', '.join(parts)}"
+    lines = [*more_room_advice(summary), ". ".join(filter(None, (line, gain_caveat(summary))))]
+    if lost := [clipped(each["task_id"], 60) for each in details["lost_tasks"]]:
+        more = [f"{len(lost) - MAX_NAMED_TASKS:,} more"] * (len(lost) > MAX_NAMED_TASKS)
+        lines.append(f"Lost on {details['set']}: {listed(lost[:MAX_NAMED_TASKS] + more)}")
+    return lines
+
+
+def more_room_advice(summary: dict[str, Any]) -> list[str]:
+    if not (details := summary.get("gain_details")) or not details["needs_more_room"]:
+        return []
+    how = "evaluate that model with `rlrun eval` and four times the set's `max_new_tokens`"
+    if command := details["more_room_command"]:
+        how = f"run `{command}`, where RUN is the run's folder"
+    return [f"For the earlier model's score with more room, {how}"]
+
+
+def gain_caveat(summary: dict[str, Any]) -> str:
+    details = summary["gain_details"]
+    if not details or details["tells_unreadable"] or not summary["gain_sources"]["wrong"]:
+        return ""
+    return "Not every reward says why a reply scored low, so some wrong ones may be unreadable"
+
+
 def slice_lines(slices: Sequence[dict[str, Any]]) -> list[str]:
     """Gives the slices that the verdict has not named."""
     lines = []
@@ -281,6 +340,7 @@ def pass_lines(record: Mapping[str, Any]) -> list[str]:
 def result_lines(summary: dict[str, Any], with_slices: bool = True) -> list[str]:
     return [
         *verdict_lines(summary),
+        *gain_lines(summary),
         *(line for each in summary["generation"] for line in generation_lines(each)),
         *detail_lines(summary, with_gains=True),
         *slice_lines(summary.get("slices", ()) if with_slices else ()),

@@ -24,7 +24,8 @@ from orchestrator.reporting.evaluations import (
     seat_measures,
     shared_tasks,
 )
-from orchestrator.reporting.text import measure_name
+from orchestrator.reporting.gain import cut_off_share, divide_change, is_mostly_cut_off
+from orchestrator.reporting.text import cut_off_lines, measure_name
 from orchestrator.store.results import Line
 from orchestrator.wording import counted
 
@@ -32,6 +33,7 @@ Verdict = Literal["better", "worse", "mixed", "unclear"]
 NO_VERDICT = {"verdict": None, "verdict_details": None}
 NO_CLEAR_CHANGE = "No clear change was found"
 NO_MEASURE = "The reward on {} measures nothing, since an evaluation leaves out relative scores"
+FROM_CUT_OFF = "mostly from replies that had been cut off"
 MIN_SLICE_TASKS = 8
 """A smaller slice could hardly show a loss, and would make it harder for the others to."""
 
@@ -217,7 +219,44 @@ def training_verdict(runs: Sequence[Mapping[str, History]]) -> dict[str, Any]:
         # A gain on an earlier stage's set says nothing of the weights that the run ended with.
         is_goal = name == names[0] or histories[0][-1]["step"] == end
         changes += changes_on(name, [each[:1] for each in histories], histories, is_goal)
-    return decide_verdict(changes) if changes else dict(NO_VERDICT)
+    if not changes:
+        return dict(NO_VERDICT)
+    result = decide_verdict(changes)
+    details = result["verdict_details"]
+    for name in (each["set"] for each in details["better"]):
+        histories = [run[name] for run in runs]
+        divided = [divide_change(each[0], each[-1]) for each in histories]
+        if is_mostly_cut_off(divided):
+            owner = f"on {name}, " * (len(details["better"]) > 1)
+            details["qualifiers"].append(owner + FROM_CUT_OFF)
+            share, more_room = cut_off_share(divided), more_room_change(histories)
+            details["reasons"] += cut_off_lines(name, share, more_room)
+    return result
+
+
+def is_gain_from_cut_off_replies(first: Evaluation, last: Evaluation) -> bool:
+    """Whether a set's gain is clear by itself, and mostly where replies had been cut off."""
+    early, late = aligned_task_scores([first, last])
+    is_clear = late.is_held_out and Change(first["set"], None, [early], [late]).direction() > 0
+    is_gain = is_clear and not self_play_caveat([first, last])
+    return is_gain and is_mostly_cut_off([divide_change(first, last)])
+
+
+def more_room_change(histories: Sequence[History]) -> dict[str, Any] | None:
+    """Compares each seed's last evaluation with its first as that went with more tokens."""
+    if not all("more_room" in each[0] for each in histories):
+        return None
+    again = [each[0]["more_room"] for each in histories]
+    firsts = (history[0] | own for history, own in zip(histories, again, strict=True))
+    found = aligned_task_scores([*firsts, *(each[-1] for each in histories)])
+    if not shared_tasks(found):
+        return None
+    figures = Change(again[0]["set"], None, found[: len(again)], found[len(again) :]).figures()
+    return {
+        **{key: again[0][key] for key in ("step", "max_new_tokens")},
+        **{key: figures[key] for key in ("before", "after", "delta", "ci95")},
+        **{key: sum(each[key] for each in again) for key in ("sampled", "cut_off")},
+    }
 
 
 def changes_on(

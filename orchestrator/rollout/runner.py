@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
@@ -45,6 +45,8 @@ class GroupRequest:
     trainer_state: TrainerState = field(default_factory=TrainerState)
     is_evaluation: bool = False
     """Whether the policy meets the environment's opponent, and relative graders are left out."""
+    only: Collection[int] | None = field(default=None, kw_only=True)
+    """The numbers of the episodes to run, if not all of them."""
 
     def episodes(self, samples: int) -> list[EpisodeRequest]:
         """Against an opponent, each sample is played once from each of the policy's seats."""
@@ -55,6 +57,7 @@ class GroupRequest:
         return [
             EpisodeRequest(self.environment, self.task, self.seed, number, seat)
             for number, seat in enumerate([*seats] * samples)
+            if self.only is None or number in self.only
         ]
 
 

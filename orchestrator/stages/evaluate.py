@@ -1,8 +1,9 @@
 """The `evaluate` stage, and every other evaluation of a model on held-out sets."""
 
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from orchestrator.config.checks import CheckContext, Purpose
@@ -12,17 +13,20 @@ from orchestrator.config.settings import grader_weights, graders_of_set
 from orchestrator.data.fingerprints import content_id, hash_texts
 from orchestrator.data.prompts import prompt_messages
 from orchestrator.data.tasks import SeedList, TaskList
-from orchestrator.errors import RunError
+from orchestrator.errors import RunError, describe_error
+from orchestrator.graders.gold import shown_golds
 from orchestrator.planning.placement import samples_in_driver
 from orchestrator.planning.plan import Job
-from orchestrator.records import Group, TrainerState
+from orchestrator.records import Group, Rollout, TrainerState
 from orchestrator.reporting.evaluations import evaluation_record, evaluation_score
 from orchestrator.reporting.findings import TRUNCATED_RATE
+from orchestrator.reporting.gain import MORE_ROOM
 from orchestrator.reporting.metrics import commonest_error
 from orchestrator.reporting.seats import seats_record
 from orchestrator.reporting.text import score_line
 from orchestrator.reporting.verdict import NO_MEASURE
 from orchestrator.seeding import derive_seed, seed_global_generators
+from orchestrator.stages import more_room
 from orchestrator.stages.base import StandaloneStage, TrainingStage
 from orchestrator.stages.outputs import starting_step
 from orchestrator.store.results import Line
@@ -31,6 +35,7 @@ from orchestrator.wording import counted
 if TYPE_CHECKING:
     from orchestrator.environments.base import Environment
     from orchestrator.environments.evaluation_sets import EvalSet
+    from orchestrator.rollout.episode import EpisodeLimits
     from orchestrator.rollout.runner import RolloutRunner
     from orchestrator.stages.resources import Resources
 
@@ -64,11 +69,15 @@ async def run_evaluation(job: Job, resources: "Resources") -> None:
     """Evaluates saved weights, the base model or a remote model on the job's sets."""
     async with open_runner(job, resources) as runner:
         await evaluate_sets(job, resources, runner)
+    del runner  # it holds the weights
     _record_seen_prompts(job, resources)
+    await _explain_cut_off_gains(job, resources)
 
 
 @asynccontextmanager
-async def open_runner(job: Job, resources: "Resources") -> AsyncIterator["RolloutRunner"]:
+async def open_runner(
+    job: Job, resources: "Resources", **server_options: int
+) -> AsyncIterator["RolloutRunner"]:
     """Samples from the job's weights, in a job that does not train."""
     if resources.settings.topology.is_remote:
         yield resources.remote_runner()
@@ -76,7 +85,7 @@ async def open_runner(job: Job, resources: "Resources") -> AsyncIterator["Rollou
     version = len(resources.folder.results.metrics(job.weights)) if job.weights else 0
     if not samples_in_driver(resources.settings):
         yield resources.runner(
-            await resources.server_engine(resources.initial_weights(job), version)
+            await resources.server_engine(resources.initial_weights(job), version, **server_options)
         )
         return
     await resources.run.inference_pool.close()  # an earlier stage's servers may hold the GPU
@@ -100,12 +109,20 @@ async def evaluate_sets(
         seating = eval_set.environment.seating
         rollouts = len(tasks) * measurement.samples * (seating.policy_seat_count if seating else 1)
         resources.progress.begin_activity(f"evaluating {name}", rollouts)
-        groups = await _sample(eval_set, resources, runner)
+        groups = await _sample(eval_set, resources, runner, resources.episode_limits(measurement))
 
+        graders = graders_of_set(resources.settings, eval_set.name)
+        for task, group in zip(tasks, groups, strict=True):
+            gold = shown_golds(eval_set.environment.as_graded(task), graders)
+            for rollout in group.rollouts:
+                rollout.gold = gold
         weights = grader_weights(resources.settings, eval_set.name)
         record = evaluation_record(name, step, groups, measurement.pass_reward, weights)
         if seating:
             record |= seats_record(groups, seating)
+        own = eval_set.environment.graders
+        if own and not own.has_own_reward and all(g.tells_unreadable for g in graders if g.weight):
+            record["tells_unreadable"] = True
         record["stage"] = job.name if job.trains else job.weights
         if exploitable := _trained_against(resources, eval_set.name):
             record["trained_against"] = exploitable
@@ -132,6 +149,56 @@ async def evaluate_sets(
             and not any(j.trains for j in resources.plan.jobs)
         ):
             log.warning(AGAINST_ITSELF, name)
+
+
+async def _explain_cut_off_gains(job: Job, resources: "Resources") -> None:
+    """Loads the earlier weights again for each set that needs their score with more room."""
+    if not (due := list(more_room.sets_to_measure(job, resources))):
+        return
+    for eval_set, first, earlier in due:
+        try:
+            await _measure_with_more_room(eval_set, first, earlier, resources)
+        except Exception as error:  # the run's results are whole without it
+            message = "the score of %s with more room could not be measured: %s"
+            log.warning(message, first["set"], describe_error(error))
+    if resources.settings.topology.url:  # the user's own server is left with the trained weights
+        await resources.run.inference_pool.close()
+        async with open_runner(job, resources):
+            pass
+
+
+async def _measure_with_more_room(
+    eval_set: "EvalSet", first: Line, earlier: Job, resources: "Resources"
+) -> None:
+    from orchestrator.models.device import empty_cache
+    from orchestrator.rollout.failure_review import FailureReviewer
+    from orchestrator.runtime.hardware import release_memory
+
+    results, pool = resources.folder.results, resources.run.inference_pool
+    saved = list(map(Rollout.from_saved, results.evaluation_rollouts(first["set"], first["step"])))
+    if not (episodes := more_room.cut_off_episodes(saved)):
+        raise RunError(f"its rollouts of step {first['step']} are gone")
+    log.info(
+        "most of the gain on %s came from replies that had been cut off, so the model of step %d "
+        "gives those again with more room",
+        first["set"],
+        first["step"],
+    )
+    await pool.close()  # servers take only later versions of the weights
+    release_memory()
+    empty_cache()
+    async with open_runner(earlier, resources, room=MORE_ROOM) as runner:
+        context_length = min(resources.context_length, await pool.context_length())
+        limits = resources.episode_limits(eval_set.measurement)
+        limits = more_room.with_more_room(limits, context_length)
+        count = sum(each.sample in episodes.get(each.task_id, ()) for each in saved)
+        resources.progress.begin_activity(f"evaluating {first['set']} with more room", count)
+        # What the run's reviewer has seen decides how it treats later failures.
+        own_runner = replace(runner, reviewer=FailureReviewer())
+        again = await _sample(eval_set, resources, own_runner, limits, episodes)
+    if not any(group.scored for group in again):
+        raise RunError(f"no rollout got a reward. The cause: {commonest_error(again)}")
+    results.add_more_room(more_room.more_room_record(first, saved, again, limits), again)
 
 
 def _has_only_relative_rewards(
@@ -166,8 +233,13 @@ def _trained_against(resources: "Resources", set_name: str) -> list[str]:
 
 
 async def _sample(
-    eval_set: "EvalSet", resources: "Resources", runner: "RolloutRunner"
+    eval_set: "EvalSet",
+    resources: "Resources",
+    runner: "RolloutRunner",
+    limits: "EpisodeLimits",
+    only: Mapping[str, Collection[int]] | None = None,
 ) -> list[Group]:
+    """`only` has the numbers of the episodes to run, by task."""
     from orchestrator.rollout.runner import GroupRequest
 
     # The seed does not depend on the step. Using the same random numbers before and after training
@@ -184,10 +256,11 @@ async def _sample(
             derive_seed(seed, "eval", label, task.id),
             state,
             is_evaluation=True,
+            only=only[task.id] if only else None,
         )
         for task in eval_set.tasks
+        if not only or task.id in only
     ]
-    limits = resources.episode_limits(measurement)
     return await runner.run(requests, measurement.samples, limits, RETRY_DELAYS_S)
 
 

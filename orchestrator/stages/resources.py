@@ -422,14 +422,18 @@ class Resources:
         max_batch = self.settings.concurrency(self.samples_on_gpu)
         return BuiltinEngine(model, self.renderer.decode, weights_version, max_batch)
 
-    async def server_engine(self, weights: ModelSource, weights_version: int) -> Engine:
-        """The run's inference servers, awake and with these weights."""
+    async def server_engine(
+        self, weights: ModelSource, weights_version: int, room: int = 1
+    ) -> Engine:
+        """The run's inference servers, awake and with these weights. They are started for episodes
+        `room` times as long as the config allows."""
+        longest = longest_episode(self.settings)
         return await self.run.inference_pool.engine(
             self.run.config.stage_named(self.name),
             self.replica_devices(),
             weights,
             weights_version,
-            longest_episode(self.settings),
+            longest and room * longest,
             self.longest_first_turn,
         )
 

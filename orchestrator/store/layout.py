@@ -14,6 +14,7 @@ RUN_FILE, LOCK_FILE = "run.json", "run.lock"
 GENERATION_FILE = "generation.json"
 """Beside the rows that a stage has generated: what it sampled, kept and dropped."""
 SPLITS_FILE, SLICES_FILE = "splits.json", "slices.json"
+MORE_ROOM_FILE = "more_room.jsonl"
 ADAPTER_QUANTIZATION_FILE = "quantization_config.json"
 VERSIONS_KEPT = 2
 """Of the weights for replicas. One that restarts during a sync loads the older version."""
@@ -34,7 +35,7 @@ WEIGHT_FOLDERS = {"model": 0, "stages": 1, "exports": 1, "checkpoints": 2}
 RUN_CONTENTS = (
     RUN_FILE, "config.toml", "plan.json", "metrics.jsonl", "evaluations.jsonl", "summary.json",
     "report.md", "report.html", *RUN_SUBFOLDERS, "tensorboard", "wandb", SPLITS_FILE, LOCK_FILE,
-    SLICES_FILE,
+    SLICES_FILE, MORE_ROOM_FILE,
 )  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from orchestrator.records import Group, Slice
 from orchestrator.store import files
-from orchestrator.store.layout import SLICES_FILE, step_name, steps_in
+from orchestrator.store.layout import MORE_ROOM_FILE, SLICES_FILE, step_name, steps_in
 
 Line = dict[str, Any]
 
@@ -48,6 +48,8 @@ class ResultFiles:
         self._metrics = run / "metrics.jsonl"
         self._evaluations = run / "evaluations.jsonl"
         self._slices = run / SLICES_FILE
+        self._more_room = run / MORE_ROOM_FILE
+        self._more_room_rollouts = run / "rollouts" / "more_room"
         self._train = run / "rollouts" / "train"
         self._eval = run / "rollouts" / "eval"
         self.samples = run / "rollouts" / "generate"
@@ -79,8 +81,29 @@ class ResultFiles:
         """Replaces any earlier evaluation of the same set and step."""
         key, earlier = (evaluation["set"], evaluation["step"]), self.evaluations()
         _keep(self._evaluations, earlier, [e for e in earlier if (e["set"], e["step"]) != key])
+        self._drop_more_room(*key)
         _write_rollouts(self._eval / evaluation["set"], evaluation, groups)
         files.append_line(self._evaluations, evaluation)
+
+    def more_room(self) -> list[Line]:
+        """The evaluations whose cut-off replies were sampled again with more tokens."""
+        return list(files.read_lines(self._more_room))
+
+    def add_more_room(self, line: Line, groups: Iterable[Group]) -> None:
+        _write_rollouts(self._more_room_rollouts / line["set"], line, groups)
+        files.append_line(self._more_room, line)
+
+    def copy_more_room(self, source: "ResultFiles", sets: Collection[str]) -> None:
+        for line in (each for each in source.more_room() if each["set"] in sets):
+            self._drop_more_room(name := line["set"], step := line["step"])
+            files.copy(*(_file(r._more_room_rollouts / name, step) for r in (source, self)))
+            files.append_line(self._more_room, line)
+
+    def _drop_more_room(self, set_name: str, step: int) -> None:
+        lines = self.more_room()
+        kept = [each for each in lines if (each["set"], each["step"]) != (set_name, step)]
+        _keep(self._more_room, lines, kept)
+        _file(self._more_room_rollouts / set_name, step).unlink(missing_ok=True)
 
     def slices(self) -> dict[str, list[Slice]]:
         """The slices of each evaluation set that has any."""

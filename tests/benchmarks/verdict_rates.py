@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from orchestrator.records import Slice
 from orchestrator.reporting.verdict import training_verdict
 
 SHAPES = ((1, 2), (1, 10), (5, 2), (10, 1), (10, 10))
@@ -59,6 +60,28 @@ def verdict_rates(sets, graders, tasks, trials, **truth):
     return Counter({verdict: count / trials for verdict, count in counts.items()})
 
 
+def slice_rates(slices, tasks, trials, gain=0.0, fall=0.0):
+    """One set, in equal slices. The first truly gains `gain`, and the last truly loses `fall`. Each
+    other one is unchanged, with its own kind of score and its own mean."""
+    rng, counts = np.random.default_rng(0), Counter()
+    size, shifts = tasks // slices, [gain, *[0] * (slices - 2), -fall]
+    parts = [Slice("kind", str(n), range(n * size, (n + 1) * size)) for n in range(slices)]
+    for _ in range(trials):
+        scores = np.hstack([_before_and_after(rng, size, shift) for shift in shifts])
+        history = [_evaluation(step, scores[None, step]) | {"slices": parts} for step in (0, 1)]
+        details = training_verdict([{"set": history}])["verdict_details"]
+        counts[any("slice" in each for each in details["worse"])] += 1
+    return counts[True] / trials
+
+
+def print_slice_rates(trials=1000):
+    print("slices tasks | a slice is called worse, if none is | if one falls by 0.2, by 0.4")
+    for slices, tasks in ((2, 128), (4, 128), (16, 128), (4, 512), (16, 512), (64, 512)):
+        shares = [slice_rates(slices, tasks, trials, gain=0.4)]
+        shares += [slice_rates(slices, tasks, trials // 10, gain=0.4, fall=f) for f in (0.2, 0.4)]
+        print(f"{slices:6}{tasks:6}", *(f"{100 * s:6.1f}" for s in shares), flush=True)
+
+
 def main(trials=400):
     print("sets graders tasks | no change: better, mixed, worse | gain of 0.4: better, mixed | and a fall of 0.2, 0.4: mixed or worse")  # fmt: skip
     for sets, graders in SHAPES:
@@ -76,3 +99,4 @@ def main(trials=400):
 
 if __name__ == "__main__":
     main()
+    print_slice_rates()

@@ -10,6 +10,7 @@ import torch
 from tests import tiny
 from tests.inference.over_http import KEY, server_of
 from tests.staged_runs import LORA, stopped
+from tests.stages import test_more_room as more_room
 
 
 @pytest.fixture
@@ -59,6 +60,18 @@ def test_rows_are_generated_through_vllms_client_with_the_latest_weights(project
         own = [each for each in samples if each["stage"] == stage]
         assert len(own) == 12
         tiny.assert_logprobs_reproduce(weights, own)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", [(), LORA])
+def test_the_earlier_weights_get_more_room_on_the_server(project, attached, served, adapter):
+    more_room.reward_training(project)
+    base = served.model.norm.weight.clone()
+    stages = "stages=[{kind='rl', name='one'}, {kind='rl', name='two'}]"
+    run = project.run(attached, *more_room.SETTINGS, stages, *adapter)
+    more_room.assert_measured_on_the_earlier_weights(run)
+    tiny.assert_logprobs_reproduce(project.model, run.rollouts("more_room")[:2])
+    assert adapter or not torch.equal(served.model.norm.weight, base)
 
 
 def test_a_server_out_of_memory_names_the_job_and_the_remedy(project, attached, served):

@@ -8,7 +8,7 @@ from orchestrator.reporting import findings
 from orchestrator.reporting.findings import REMINDER_STEPS, FindingMonitor
 from orchestrator.reporting.summary import summarize
 from orchestrator.reporting.text import finding_line
-from tests.project import Run, rlrun
+from tests.project import Run, read_lines, rlrun, write_lines
 from tests.reporting.synthetic import SyntheticRun
 
 SYMPTOMS = {
@@ -136,3 +136,45 @@ def test_drift_of_stale_rollouts_points_at_staleness(run):
 def test_a_lasting_symptom_is_repeated_only_now_and_then(run, warnings, kind):
     watch(run, [SYMPTOMS[kind][0]] * (2 * REMINDER_STEPS))
     assert len(warnings()) == 2
+
+
+def no_signal_advice(run, reward, **changes):
+    """Gives the advice for steps whose replies all earn this, and are changed in this way."""
+    run.train(5, no_signal_rate=1.0, reward_mean=reward)
+    file = run.path / "rollouts/train/rl/step-000005.jsonl"
+    grade = {"reward": reward} | changes.pop("grade", {})
+    write_lines(file, [r | changes | {"grade": r["grade"] | grade} for r in read_lines(file)])
+    return summarize(run.folder)["findings"][0]["advice"]
+
+
+RAISED = {"status": "failed", "traceback": "line 3", "failed_components": ["math"]}
+
+
+@pytest.mark.parametrize(
+    ("reward", "changes", "said", "unsaid"),
+    [
+        (0.0, {}, "easier tasks", "harder"),
+        (1.0, {}, "harder", "easier"),
+        (1.0, {"stop_reason": "length"}, "harder", "max_new_tokens"),
+        (0.2, {}, "the same part of the reward", "harder"),
+        (0.0, {"stop_reason": "length"}, "rollout.max_new_tokens", "harder"),
+        (0.0, {"grade": {"unreadable_components": ["math"]}}, "form of the answer", "easier"),
+        (0.0, {"grade": RAISED}, "make the grader math return a score", "limit"),
+        (0.0, {"grade": RAISED, "stop_reason": "timeout"}, "rollout.timeout_s", "grader"),
+    ],
+)
+def test_the_advice_on_missing_signal_follows_the_replies(run, reward, changes, said, unsaid):
+    advice = no_signal_advice(run, reward, **changes)
+    assert said in advice
+    assert unsaid not in advice
+
+
+def test_a_reward_of_one_is_not_high_where_the_graders_can_give_more(run):
+    assert "harder" not in no_signal_advice(run.evaluate(0, weights={"form": 1, "math": 2}), 1.0)
+
+
+def test_replies_that_earn_full_reward_when_cut_off_need_no_more_tokens(run):
+    run.train(5, truncated_rate=1.0)
+    file = run.path / "rollouts/train/rl/step-000005.jsonl"
+    write_lines(file, [r | {"stop_reason": "length", "grade": r["grade"] | {"reward": 1}} for r in read_lines(file)])  # fmt: skip
+    assert "nothing teaches the model to stop" in summarize(run.folder)["findings"][-1]["advice"]

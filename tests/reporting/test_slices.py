@@ -47,7 +47,8 @@ def test_many_numbers_become_ranges():
 
 def test_the_rarest_of_many_values_share_a_slice():
     found = divided([f"v{n}" for n in range(100)] * 2 + ["v99"])
-    assert len(found) == MAX_VALUES + 1 and len(found["v99"]) == 3
+    assert len(found) == MAX_VALUES + 1
+    assert len(found["v99"]) == 3
     assert sorted(task for own in found.values() for task in own) == list(range(201))
 
 
@@ -86,7 +87,8 @@ def test_seven_of_62_falling_to_none_makes_a_gain_mixed(tmp_path):
     shown = rlrun("report", run.path).stdout, run.folder.report.read_text(), run.folder.page.read_text()  # fmt: skip
     for text in shown:
         assert "Mixed: sums improved, but the slice operation = subtract on sums got worse" in text
-        assert "from 0.113 to 0.000" in text and "0.909" in text
+        assert "from 0.113 to 0.000" in text
+        assert "0.909" in text
 
 
 @pytest.mark.parametrize(
@@ -146,4 +148,5 @@ def test_validate_refuses_a_column_that_no_set_has(tmp_path):
     base = "model.base='org/model'"
     assert rlrun("validate", config, "--set", base, "--set", "evaluation.slices=['info.level']").exit_code == 0  # fmt: skip
     result = rlrun("validate", config, "--set", base, "--set", "evaluation.slices=['info.levl']")
-    assert result.exit_code and "did you mean `info.level`?" in result.output
+    assert result.exit_code
+    assert "did you mean `info.level`?" in result.output

@@ -70,6 +70,7 @@ class CodeGraderConfig(GraderConfig):
 
     uses_sandbox = True
     checks_answer = True
+    tells_unreadable = True
 
     def check_gold(self, task: Task, column: str) -> None:
         gold_value(task, column)

@@ -102,7 +102,7 @@ class IoTestsGrader(SandboxedGrader):
         else:
             program = _whole_program(attempt.completion, cases.layout)
         if not program:
-            return Grade(0.0, detail="the reply has no code")
+            return Grade.unreadable("the reply has no code")
         passed, failure = 0, ""
         async with self._sandboxes.fresh() as sandbox:
             try:

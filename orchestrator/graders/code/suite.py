@@ -58,7 +58,7 @@ async def run_suite(
 ) -> Grade:
     timeout_s, partial_credit = config.timeout_s, config.partial_credit
     if not code.answers:
-        return Grade(0.0, detail="the reply has no code")
+        return Grade.unreadable("the reply has no code")
     given = [*suite.classes, *code.given]
     if suite.has_implicit_imports:
         names = suite.reply_names

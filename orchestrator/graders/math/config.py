@@ -23,6 +23,7 @@ class MathGraderConfig(GraderConfig):
     """The column with the gold (expected) answer."""
 
     checks_answer = True
+    tells_unreadable = True
 
     def check_gold(self, task: Task, column: str) -> None:
         """Extracts the answer. Whether its LaTeX parses is left to preflight."""

@@ -28,6 +28,7 @@ from orchestrator.graders.math.extraction import (
     final_options,
     gold_answers,
 )
+from orchestrator.graders.math.values import NUMBER_WORDS, plain_number
 from orchestrator.graders.math.worker import MathResult
 from orchestrator.heartbeat import beat
 from orchestrator.records import Attempt, Grade, Task
@@ -78,7 +79,7 @@ class MathGrader(Grader):
             else:
                 golds, answers, outcome = await asyncio.to_thread(_read_and_compare, golds, reply)
         except NoAnswerError as reason:
-            return Grade(0.0, detail=f"no answer: {reason}")
+            return Grade.unreadable(f"no answer: {reason}")
         outcome = outcome or await asyncio.wrap_future(self._worker.ask("accepts", golds, answers))
         return _grade(", ".join(golds), answers, outcome)
 
@@ -148,8 +149,15 @@ def _grade(gold: str, answers: list[str], outcome: MathResult) -> Grade:
         return Grade(1.0, detail=read)
     if outcome is MathResult.NO:
         several = " as several answers" if len(answers) > 1 else ""
-        return Grade(0.0, detail=f"{read}{several}, expected {_quoted(gold)}")
+        detail = f"{read}{several}, expected {_quoted(gold)}"
+        is_prose = all(map(_has_no_number, answers)) and plain_number(gold) is not None
+        return Grade.unreadable(detail) if is_prose else Grade(0.0, detail=detail)
     return Grade.failed(f"{read}, and comparing it with {_quoted(gold)} {outcome}")
+
+
+def _has_no_number(answer: str) -> bool:
+    """Without a number in the reply, its last words are taken for the answer."""
+    return not re.search(r"[\d\\]", answer) and NUMBER_WORDS.isdisjoint(answer.lower().split())
 
 
 def _quoted(text: str) -> str:

@@ -210,7 +210,10 @@ def run_page_context(folder: RunFolder, summary: dict[str, Any]) -> dict[str, An
         headline=text.headline(summary) if summary["verdict"] else None,
         change=_leading_change(summary),
         gains=_gains(summary),
-        exceptions=text.exception_lines(summary) if summary["verdict"] else [],
+        exceptions=_exceptions(summary),
+        gain_caveat=text.gain_caveat(summary),
+        source_words=text.SOURCE_WORDS,
+        lost=samples.lost_answers(folder, summary),
         remarks=text.detail_lines(summary, with_gains=False) + resumes,
         gates=[(gate["passed"], text.gate_line(gate)) for gate in summary["gates"]],
         evaluation_chart=evaluation_chart(scores, trained),
@@ -220,6 +223,11 @@ def run_page_context(folder: RunFolder, summary: dict[str, Any]) -> dict[str, An
         pairs=samples.answer_pairs(folder, change) if change and not change.get("metric") else [],
         config=redact_settings(folder.saved_config(), folder.settings()),
     )
+
+
+def _exceptions(summary: dict[str, Any]) -> list[str]:
+    lines = text.exception_lines(summary) if summary["verdict"] else []
+    return lines + text.more_room_advice(summary)
 
 
 def _leading_change(summary: dict[str, Any]) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""Samples as many rollouts as fit on a page. They are chosen by position, never by content."""
+"""Samples as many rollouts as fit on a page: by position, apart from the tasks that were lost."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -37,6 +37,7 @@ class PageBudget:
 TRAINING = PageBudget(rollouts=1500, size=3_000_000, steps=40)
 EVALUATION = PageBudget(rollouts=800, size=1_500_000, steps=10)
 ANSWERS = PageBudget(rollouts=600, size=1_500_000)
+MOST_LOST_TASKS = 4
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,23 @@ def answer_pairs(folder: RunFolder, change: dict[str, Any]) -> list[AnswerPair]:
     ]
 
 
+def lost_answers(folder: RunFolder, summary: dict[str, Any]) -> list[tuple[Line, Line, Line]]:
+    """For the tasks that fell most: the fall, the best earlier reply and the worst later one."""
+    if not (details := summary["gain_details"]) or not details["lost_tasks"]:
+        return []
+    falls = {each["task_id"]: each for each in details["lost_tasks"][:MOST_LOST_TASKS]}
+
+    def best(step: int, sign: int) -> dict[str, Line]:
+        rollouts = folder.results.evaluation_rollouts(details["set"], step)
+        own = (r for r in rollouts if r["task_id"] in falls and r["grade"]["reward"] is not None)
+        ranked = sorted(own, key=lambda each: sign * each["grade"]["reward"])
+        return {each["task_id"]: _view(each, details["set"]) for each in ranked}
+
+    change = summary["improvement"]
+    before, after = best(change["from_step"], 1), best(change["to_step"], -1)
+    return [(fall, before[t], after[t]) for t, fall in falls.items() if t in before and t in after]
+
+
 def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
     """Picks evenly spaced items, including the first and the last."""
     if len(items) <= most:
@@ -129,6 +147,7 @@ def _fitting(views: Iterable[Line], most: int, size: int) -> Iterator[Line]:
             view["traceback"],
             view["task"],
             view["turns"],
+            *view["gold"].values(),
         ]
         size -= MARKUP_BYTES + sum(len(escape(printable(text)).encode()) + 60 for text in texts)
         if size <= 0:
@@ -149,6 +168,7 @@ def _view(rollout: Line, source: str) -> Line:
         "task": clipped(rollout["task_id"], 200),
         "task_id": rollout["task_id"],
         "grade": grade,
+        "gold": rollout.get("gold", {}),
         "messages": shown,
         "prompt": next((text for role, text in shown if role == "user"), ""),
         "reply": clipped(replies(rollout), each * min(2, len(turns))) if turns else "",

@@ -1,0 +1,62 @@
+"""The earlier model's score with more tokens, which a run measures if its gain calls for it."""
+
+import signal
+
+import pytest
+
+from orchestrator.store.results import ResultFiles
+from tests.project import read_lines
+
+SETTINGS = ("evaluation.instances=16", "training.steps=1", "training.learning_rate=0.05")
+
+
+def reward_training(project):
+    """A reply within the limit earns 1 once a step has been trained. A longer one earns a half."""
+    (project.folder / "rewards.py").write_text(
+        "from pathlib import Path\n"
+        "def score(completions, completion_ids, **columns):\n"
+        f"    is_trained = any(Path({str(project.folder)!r}).glob('run-*/metrics.jsonl'))\n"
+        "    return [0.5 if len(ids) > 4 else is_trained + sum(ids) % 7 / 100 for ids in completion_ids]\n"
+    )
+
+
+def assert_measured_on_the_earlier_weights(run):
+    def tokens(rollouts):
+        return {(r["task_id"], r["sample"]): r["segments"][0]["response_token_ids"] for r in rollouts}  # fmt: skip
+
+    first = [each for each in run.rollouts("eval") if each["step"] == 0]
+    cut_off = tokens(each for each in first if each["stop_reason"] == "length")
+    again = tokens(run.rollouts("more_room"))
+    assert {key: ids[:4] for key, ids in again.items()} == cut_off
+    assert max(map(len, again.values())) == 16
+    rewards = {(r["task_id"], r["sample"]): r["grade"]["reward"] for r in first + run.rollouts("more_room")}  # fmt: skip
+    more_room = run.summary["gain_details"]["more_room"]
+    assert more_room["before"] == pytest.approx(sum(rewards.values()) / len(rewards))
+    assert (more_room["max_new_tokens"], more_room["sampled"]) == (16, len(cut_off))
+    return len(cut_off)
+
+
+def test_only_the_cut_off_replies_are_sampled_again_even_after_an_interruption(
+    project, monkeypatch
+):
+    reward_training(project)
+    sampled = "evaluation.samples=4", "evaluation.temperature=1.0"
+    with monkeypatch.context() as patch:
+        patch.setattr(ResultFiles, "add_more_room", lambda *_: signal.default_int_handler(0, None))
+        run = project.run(*SETTINGS, *sampled, expect=130)
+    assert run.summary["gain_details"]["needs_more_room"]
+    evaluations = read_lines(run.path / "evaluations.jsonl")
+    assert "With more room (16 tokens a reply), the model at step 0" in run.resume().stdout
+    assert assert_measured_on_the_earlier_weights(run) < 64
+    assert read_lines(run.path / "evaluations.jsonl") == evaluations
+    assert len(evaluations) == 2
+    page = (run.path / "report.html").read_text()
+    assert "Gold (answer):" in page
+    assert " · score " in page
+
+
+def test_nothing_is_sampled_again_without_a_gain(project):
+    project.reward("return 0.5")
+    run = project.run(*SETTINGS)
+    assert run.summary["evaluations"][0]["truncated_rate"] > 0.5
+    assert not (run.path / "rollouts/more_room").exists()
