@@ -107,6 +107,6 @@ def _named_apart(parts: list[tuple[str, list[str]]]) -> Iterator[tuple[str, list
     """Two values may look alike once they are shortened."""
     taken = set()
     for number, (value, ids) in enumerate(parts, start=1):
-        name = clipped(redact(value), MAX_NAME_CHARACTERS)
+        name = clipped(" ".join(redact(value).split()), MAX_NAME_CHARACTERS)
         yield f"{name} ({number})" if name in taken else name, ids
         taken.add(name)

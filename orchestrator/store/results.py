@@ -115,7 +115,7 @@ class ResultFiles:
 
     def save_slices(self, slices: Mapping[str, list[Slice]]) -> None:
         if saved := {name: [each._asdict() for each in own] for name, own in slices.items() if own}:
-            files.write_text(self._slices, json.dumps(saved) + "\n")
+            files.write_lines(self._slices, [saved])  # it redacts ids as in the evaluations
         else:
             self._slices.unlink(missing_ok=True)
 

@@ -1,11 +1,12 @@
 """The earlier model's score with more tokens, which a run measures if its gain calls for it."""
 
+import json
 import signal
 
 import pytest
 
 from orchestrator.store.results import ResultFiles
-from tests.project import read_lines
+from tests.project import read_lines, rlrun
 
 SETTINGS = ("evaluation.instances=16", "training.steps=1", "training.learning_rate=0.05")
 
@@ -53,6 +54,20 @@ def test_only_the_cut_off_replies_are_sampled_again_even_after_an_interruption(
     page = (run.path / "report.html").read_text()
     assert "Gold (answer):" in page
     assert " · score " in page
+
+
+@pytest.mark.slow
+def test_a_run_that_cannot_measure_it_gives_a_command_that_does(project):
+    reward_training(project)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ResultFiles, "add_more_room", lambda *_: 1 / 0)
+        run = project.run(*SETTINGS)
+    assert "with more room could not be measured" in run.result.stderr
+    _, *words = run.summary["gain_details"]["more_room_command"].split()
+    rlrun(*(w.replace("RUN", str(run.path)) for w in words), "--run-dir", project.folder / "again")
+    (score,) = json.loads((project.folder / "again/summary.json").read_text())["evaluations"]
+    run.resume("--set", "training.steps=2")
+    assert score["mean_reward"] == pytest.approx(run.summary["gain_details"]["more_room"]["before"])
 
 
 def test_nothing_is_sampled_again_without_a_gain(project):
