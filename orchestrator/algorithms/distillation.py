@@ -110,12 +110,12 @@ async def compare(
 
 class Distillation(AdvantageSource):
     def __init__(self, student: Trainer, teacher: Teacher, coef: float) -> None:
-        self._student, self._teacher, self._coef = student, teacher, coef
+        self._student, self.teacher, self._coef = student, teacher, coef
 
     async def estimate(self, batch: StepBatch) -> Advantages:
         started = time.perf_counter()
         rollouts = [rollout for group in batch.groups for rollout in group.rollouts]
-        compared = await compare(self._student, self._teacher, rollouts)
+        compared = await compare(self._student, self.teacher, rollouts)
         batch.seconds += time.perf_counter() - started
         ratios = [ratio for each in compared for ratio in each.log_ratios]
         kl = fmean(ratios) if ratios else math.nan

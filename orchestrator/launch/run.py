@@ -268,10 +268,15 @@ def explain_failure(error: BaseException, progress: Progress, folder: Path) -> s
         )
     if any(map(is_out_of_files, causes)):
         return f"{where}, {describe_out_of_files()}"
-    if any(isinstance(e, MemoryError) or any(w in str(e) for w in NO_MEMORY) for e in causes):
+    if is_out_of_memory(error):
         advice = MEMORY_ADVICE.get(progress.activity, "lower rollout.concurrency")
         return f"out of memory {where}; {advice}"
     return describe_error(error)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    causes = _causes(error)
+    return any(isinstance(e, MemoryError) or any(w in str(e) for w in NO_MEMORY) for e in causes)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

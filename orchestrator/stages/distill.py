@@ -319,7 +319,7 @@ class DistillStage(RlStage):
         else:
             _pin(resources, "model", name)
 
-    def build(self, context: TrainingContext) -> "DistillMethod":
+    def step_sources(self, context: TrainingContext) -> "list[AdvantageSource]":
         from orchestrator.algorithms.distillation import Distillation, LocalTeacher
 
         teacher: Teacher
@@ -332,7 +332,14 @@ class DistillStage(RlStage):
         sources: list[AdvantageSource] = [Distillation(context.policy, teacher, self.teacher_coef)]
         if self.trains_on_rewards(context.settings):
             sources += self.advantage_sources(context)
-        return DistillMethod(context, sources, teacher)
+        return sources
+
+    def build(self, context: TrainingContext) -> "DistillMethod":
+        from orchestrator.algorithms.distillation import Distillation
+
+        sources = self.step_sources(context)
+        assert isinstance(sources[0], Distillation)
+        return DistillMethod(context, sources, sources[0].teacher)
 
 
 def _weights(teacher: LocalTeacherConfig, policy: "ModelSource") -> "ModelSource":

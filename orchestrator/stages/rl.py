@@ -119,8 +119,12 @@ class RlStage(TrainingStage):
             return [Critic(context.settings, context.trainers[CRITIC.name])]
         return [group_comparison(context.settings)]
 
+    def step_sources(self, context: TrainingContext) -> "list[AdvantageSource]":
+        """All that a step learns from. It needs no sampler, so a probe can take a step with it."""
+        return self.advantage_sources(context)
+
     def build(self, context: TrainingContext) -> "RlMethod":
-        return RlMethod(context, self.advantage_sources(context))
+        return RlMethod(context, self.step_sources(context))
 
 
 class RlMethod(TrainingMethod["RolloutBatch"]):

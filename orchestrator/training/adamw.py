@@ -1,6 +1,6 @@
 """The arithmetic of AdamW, with moments in float32 or in 8 bits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -56,6 +56,25 @@ def adamw_step(
         for each in group:
             if SCALES[0] in each.state:
                 _step_in_8_bits(each, config, rate, decay)
+
+
+def adamw_direction(state: Mapping[str, Tensor], config: TrainingConfig) -> Tensor:
+    """What the latest update took off a parameter for each unit of the rate, without its decay."""
+    first, second = (state[part] for part in MOMENTS)
+    if is_8bit := SCALES[0] in state:
+        signed, unsigned = _code_values(first.device)
+        first = _decoded(first, signed, state[SCALES[0]])
+        second = _decoded(second, unsigned, state[SCALES[1]])
+    count = state[STEP].clamp(min=1)  # a parameter may have had no gradient yet
+    size = (second / (1 - config.adam_beta2**count)).sqrt_().add_(EPSILON)
+    direction = torch.div(first, size, out=size).div_(1 - config.adam_beta1**count)
+    # In 8 bits, a small second moment may have been rounded to 0.
+    return direction.clamp_(-1, 1) if is_8bit else direction
+
+
+def _decoded(codes: Tensor, values: Tensor, scales: Tensor) -> Tensor:
+    scale = scales[:, None].expand(-1, BLOCK_SIZE).flatten()[: codes.numel()]
+    return values[codes.int()] * scale.view(codes.shape)
 
 
 def _step_in_8_bits(operands: Operands, config: TrainingConfig, rate: float, decay: float) -> None:

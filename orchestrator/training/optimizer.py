@@ -126,6 +126,11 @@ class Optimizer:
             for part, value in parts.items()
         }
 
+    def states(self) -> list[tuple[Tensor, Mapping[str, Tensor]]]:
+        """Returns each parameter with its state."""
+        self._finish_copies()
+        return [(self._parameters[name], parts) for name, parts in self._states.items()]
+
     def save(self, file: Path) -> None:
         file.parent.mkdir(exist_ok=True)
         write_tensors(self.tensors(), file)

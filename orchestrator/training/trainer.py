@@ -26,6 +26,7 @@ from orchestrator.models.text_model import Model
 from orchestrator.runtime.signals import abort_with
 from orchestrator.training.datum import Datum, Loss, Output, Totals
 from orchestrator.training.distributed import world_size
+from orchestrator.training.peak_memory import PeakMemory
 from orchestrator.training.ranks.group import RankGroup
 from orchestrator.training.spec import TrainerSpec
 from orchestrator.training.worker import UpdateResult, Worker
@@ -83,6 +84,21 @@ class Trainer:
     async def update_count(self) -> int:
         """Counts the updates that have begun to change the weights since the trainer started."""
         return await self._call(Worker.update_count)
+
+    async def move_weights(self, rate: float) -> None:
+        """For a trial: moves the weights as the latest update would have at this rate."""
+        await self._call(Worker.move_weights, rate)
+
+    async def dither_weights(self) -> None:
+        """For a trial: keeps bfloat16 from rounding away a small move."""
+        await self._call(Worker.dither_weights)
+
+    async def reset_peak_memory(self) -> None:
+        await self._call(Worker.reset_peak_memory)
+
+    async def peak_memory(self) -> list[PeakMemory]:
+        """Returns the peak of each rank."""
+        return await self._call(Worker.peak_memory)
 
     async def trained_parameters(self) -> int:
         """Counts the numbers that `save_weights` writes."""

@@ -25,6 +25,7 @@ from orchestrator.errors import InputError, RunError
 from orchestrator.heartbeat import beat
 from orchestrator.models.architecture import uses_fused_path
 from orchestrator.models.device import (
+    choose_dtype,
     device_kind,
     download,
     empty_cache,
@@ -44,10 +45,12 @@ from orchestrator.training.chunked_logprobs import LogitTransform
 from orchestrator.training.datum import Datum, FieldValue, Loss, Metrics, MicroBatch, Output, Totals
 from orchestrator.training.distributed import all_gather, balance_load, current_rank, world_size
 from orchestrator.training.fsdp import FsdpModel
+from orchestrator.training.line_search import dither_weights, move_weights
 from orchestrator.training.optimizer import Optimizer, finite_or_none, learning_rate
 from orchestrator.training.output_head import logit_transform
 from orchestrator.training.packing import Layout, micro_batches
 from orchestrator.training.pass_size import PassSizer, memory_beside, pass_memory
+from orchestrator.training.peak_memory import PeakMemory, peak_memory, reset_peak_memory
 from orchestrator.training.spec import TrainerSpec
 from orchestrator.training.whole_models import LocalModel, ReplicatedModel
 
@@ -205,6 +208,19 @@ class Worker:
 
     def update_count(self, role: str) -> int:
         return self.optimizers[role].updates
+
+    def move_weights(self, role: str, rate: float) -> None:
+        move_weights(self.optimizers[role], self._specs[role].training, rate)
+
+    def dither_weights(self, role: str) -> None:
+        if (dtype := choose_dtype(self._specs[role].model, self.device)) != torch.float32:
+            dither_weights(self.optimizers[role], dtype)
+
+    def reset_peak_memory(self, role: str) -> None:
+        reset_peak_memory(self.device)
+
+    def peak_memory(self, role: str) -> list[PeakMemory]:
+        return all_gather(peak_memory(self.device))
 
     def trained_parameters(self, role: str) -> int:
         return sum(each.numel() for each in trained_weights(self.model(role)).values())
