@@ -172,6 +172,19 @@ def gradients(_, own, batch):
     return torch.stack(seen) if seen else torch.zeros(0), metrics
 
 
+def moved_logprobs(_, own, batch):
+    """Returns the change of each logprob after a move along a step, and the count of peaks."""
+    models, data = own.trainers(), data_of(each for group in batch for each in group.rollouts)
+    policy = models["policy"]
+    _step(models, own, batch, 1)
+    asyncio.run(policy.dither_weights())
+    logprobs = []
+    for rate in (0, 1e-3):
+        asyncio.run(policy.move_weights(rate))
+        logprobs.append([x for each in asyncio.run(policy.forward(data)) for x in each.logprobs])
+    return torch.tensor(logprobs).diff(dim=0), len(asyncio.run(policy.peak_memory()))
+
+
 def numbers_held(_, own, batch):
     """Counts this process's numbers after a step: the policy, the reference and AdamW's state."""
     models = own.trainers()

@@ -31,12 +31,11 @@ from orchestrator.stages.base import (
     Validation,
 )
 from orchestrator.stages.evaluate import evaluate_sets
-from orchestrator.stages.models import Sampler, start_trainers
+from orchestrator.stages.models import Sampler, start_trainers, trainer_specs
 from orchestrator.stages.outputs import discard_later_work, new_output
 from orchestrator.stages.resources import Resources
 from orchestrator.store.run_folder import TrainProgress
 from orchestrator.training.checkpointer import Checkpointer
-from orchestrator.training.spec import TrainerSpec
 
 POLICY_GRADIENT_METRICS = ("clip_fraction", "logprob_gap_max", "logprob_gap_mean")
 """Every line of `metrics.jsonl` has these keys. They are null if the method does not set them."""
@@ -46,19 +45,10 @@ async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
     """Trains a stage from its newest checkpoint to its last step, and saves its weights."""
     settings, plan, folder = resources.settings, resources.plan, resources.folder
     training, save_tokenizer = stage.schedule(resources), stage.tokenizer_saver(resources)
-    if training.offload_optimizer is None:
-        training = training.model_copy(update={"offload_optimizer": job.offloads_optimizer})
     saved = folder.checkpoints(job.name)
     if job.produces is not Product.POLICY and saved.newest_intact().step < training.steps:
         discard_later_work(job, plan, folder)
-    spec = TrainerSpec(
-        settings.model,
-        training,
-        resources.initial_weights(job),
-        (settings.seed, job.name),
-        full_sharding=job.full_sharding,
-    )
-    specs = {role.name: stage.trainer_spec(role, spec) for role in stage.roles(settings)}
+    specs = trainer_specs(stage, job, resources, training)
     resumed = read_layout(map(saved.path, saved.steps()))
     specs[POLICY.name] = replace(specs[POLICY.name], resumed_adapter=resumed)
 

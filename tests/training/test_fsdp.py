@@ -296,6 +296,17 @@ def test_a_step_without_signal_still_measures_the_gap(two, tiny_model):
     assert metrics == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize(("settings", "tolerance"), [({}, 0.01), (LORA, 0.01), (BFLOAT16, 0.3)])
+def test_ranks_move_along_an_update_as_one_process_does(
+    two, tiny_model, batch, settings, tolerance
+):
+    own = ranks.setup(tiny_model, "sft", settings, training={"learning_rate": 0})
+    expected, _ = ranks.moved_logprobs(None, own, batch)
+    actual, peaks = two.call(ranks.moved_logprobs, own, batch)
+    assert (actual - expected).norm() < tolerance * expected.norm()
+    assert peaks == 2
+
+
 def contents(folder):
     return {f.relative_to(folder): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
 

@@ -1,0 +1,172 @@
+"""The probe's trial update: its learning rate, its memory and its time."""
+
+import asyncio
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from orchestrator.config.training import TrainingConfig
+from orchestrator.probe.learning_rate import TARGET_KL, RateSearch, Shift, schedule_factors
+from orchestrator.probe.run import probe
+from orchestrator.progress import Progress
+from orchestrator.training.worker import Worker
+from tests import tiny
+from tests.project import write_lines
+from tests.staged_runs import LORA, staged
+from tests.teachers import save_teacher
+
+RATE = "training.learning_rate"
+OWN_KINDS = ("rate_too_high", "rate_too_low", "out_of_memory", "low_memory")
+
+
+def probed(project, *overrides):
+    result = probe(project.config, overrides, Progress())
+    return SimpleNamespace(
+        findings={f["kind"]: f for f in result["findings"] if f["kind"] in OWN_KINDS},
+        trials=[stage["trial"] for stage in result["stages"] if "trial" in stage],
+        left_out=" ".join(result["not_probed"]),
+        suggested=result["suggested"],
+    )
+
+
+def pairs(project):
+    rows = [{"prompt": f"{n} x", "chosen": "x", "rejected": f"y{n}"} for n in range(40)]
+    return write_lines(project.folder / "pairs.jsonl", rows)
+
+
+@pytest.mark.parametrize("overrides", [(), LORA], ids=["full", "lora"])
+def test_a_real_step_at_the_suggested_rate_moves_the_policy_by_the_target(project, overrides):
+    from peft import PeftModel
+
+    overrides = (*overrides, "training.steps=1", "rollout.prompts_per_step=6")
+    (trial,) = probed(project, *overrides).trials
+    run = project.run(*overrides, f"{RATE}={trial['suggested_learning_rate']}")
+    before, folder = tiny.model(), run.path / "model"
+    is_adapter = (folder / "adapter_config.json").exists()
+    after = (
+        PeftModel.from_pretrained(tiny.model(), folder)
+        if is_adapter
+        else type(before).from_pretrained(folder)
+    )
+    kls = []
+    for rollout in run.rollouts("eval"):
+        prompt = rollout["segments"][0]["prompt_token_ids"]
+        with torch.no_grad():
+            p, q = (m(torch.tensor([prompt])).logits[0, -1].log_softmax(0) for m in (before, after))
+        kls.append(float(p.exp() @ (p - q)))
+    assert TARGET_KL / 3 < sum(kls) / len(kls) < 3 * TARGET_KL
+
+
+@pytest.mark.parametrize(
+    ("rate", "kind", "stops"),
+    [
+        (3.0, "rate_too_high", True),
+        (1e30, "rate_too_high", True),
+        (1e-9, "rate_too_low", True),
+        (0, "rate_too_low", True),
+        (1e-6, "rate_too_low", False),
+    ],
+)
+def test_a_rate_that_is_far_off_is_a_finding_whose_suggestion_passes(project, rate, kind, stops):
+    result = probed(project, f"{RATE}={rate}")
+    assert {name: each["stops"] for name, each in result.findings.items()} == {kind: stops}
+    assert not probed(project, f"{RATE}={result.suggested[RATE]}").findings
+
+
+def test_a_longer_run_gets_a_lower_rate_and_takes_longer(project):
+    short, long = (
+        probed(project, f"training={{steps={n}, schedule='constant'}}").trials[0] for n in (4, 400)
+    )
+    assert long["suggested_learning_rate"] == pytest.approx(short["suggested_learning_rate"] / 10)
+    assert long["stage_seconds"] == pytest.approx(400 * long["step_seconds"])
+    assert long["step_seconds"] == long["sampling_seconds"] + long["update_seconds"]
+    assert 0 < long["peak_memory_bytes"] < long["memory_bytes"]
+
+
+def test_after_a_warm_up_no_step_is_as_large_as_a_first_one():
+    assert schedule_factors(TrainingConfig(steps=9, schedule="constant")) == pytest.approx((9, 1))
+    length, largest = schedule_factors(TrainingConfig(steps=300_000, warmup_steps=100))
+    assert length == pytest.approx(100_000, rel=0.01)
+    assert largest == pytest.approx(math.sqrt(0.1 / 1.9), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("kl_at", "expected"),
+    [
+        (lambda rate: (rate / 1e-3) ** 2, 1e-4),
+        (lambda rate: min((rate / 1e-7) ** 2, 50), 1e-8),
+        (lambda rate: 1e-9 if rate < 2e-4 else math.inf, 2e-4),
+        (lambda rate: 0.0, None),
+    ],
+    ids=["square", "saturated", "cliff", "unmoved"],
+)
+def test_the_search_finds_the_rate_on_any_curve(kl_at, expected):
+    class Curve(RateSearch):
+        async def shift(self, rate):
+            return Shift(kl_at(rate), 0)
+
+    found = asyncio.run(Curve(None, [], 1, 1).rate_for(0.01, 1e-5))
+    assert found == (expected and pytest.approx(expected, rel=0.5))
+
+
+def test_a_batch_without_signal_says_nothing(project):
+    project.reward("return 0.0")
+    result = probed(project, f"{RATE}=3", "algorithm.kl_coef=0.1")
+    assert not result.trials
+    assert not result.findings
+    assert "no group gave signal" in result.left_out
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "algorithm={name='ppo', critic={warmup_steps=1}}",
+        "algorithm={name='gspo', kl_coef=0.1}",
+        "algorithm.name='dapo'",
+        "stages=[{kind='distill', teacher='TEACHER'}]",
+        "stages=[{kind='dpo', data='PAIRS'}]",
+    ],
+)
+def test_each_method_takes_its_own_step(project, override):
+    override = override.replace("TEACHER", str(save_teacher(project.folder / "teacher")))
+    result = probed(project, override.replace("PAIRS", str(pairs(project))), f"{RATE}=3")
+    assert result.findings["rate_too_high"]["stops"]
+    assert 1e-5 < result.suggested[RATE] < 1e-2
+
+
+def test_only_a_stage_with_its_own_weights_has_its_rate_judged(project):
+    sft = "kind='sft', DEMOS, training={learning_rate=3}"
+    result = probed(project, staged(project, sft, "kind='rl', training={learning_rate=3}"))
+    assert [key for key in result.suggested if RATE in key] == [f"stages.0.{RATE}"]
+    assert ["kl" in each for each in result.trials] == [True, False]
+    assert "weights that an earlier one will train" in result.left_out
+
+
+def test_a_reward_model_gets_its_time_and_no_rate(project):
+    result = probed(project, f"stages=[{{kind='reward_model', data='{pairs(project)}'}}]")
+    assert result.trials[0]["step_seconds"] > 0
+    assert "kl" not in result.trials[0]
+    assert "gives scores, and no probabilities" in result.left_out
+
+
+def test_running_out_of_memory_stops_the_run(project, monkeypatch):
+    def update(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(Worker, "update", update)
+    finding = probed(project).findings["out_of_memory"]
+    assert finding["stops"]
+    assert "while training" in finding["evidence"]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("overrides", [(), LORA], ids=["sharded", "lora"])
+def test_two_ranks_find_what_one_process_does(project, overrides):
+    (alone,) = probed(project, *overrides).trials
+    split = "topology={type='single_node_split', cpu_trainers=2}"
+    (ranks,) = probed(project, *overrides, split).trials
+    assert ranks["kl"] == pytest.approx(alone["kl"], rel=0.01)
+    assert ranks["suggested_learning_rate"] == alone["suggested_learning_rate"]
+    assert ranks["peak_memory_bytes"] > alone["peak_memory_bytes"]
