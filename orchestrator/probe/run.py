@@ -14,6 +14,7 @@ from orchestrator.config.graders import ADD_A_MEASURE
 from orchestrator.errors import InputError, RunError
 from orchestrator.launch.local import set_up_torch
 from orchestrator.launch.run import explain_failure, new_run
+from orchestrator.planning.inputs import PlanInputs
 from orchestrator.planning.plan import Job
 from orchestrator.plugins import frozen_plugins
 from orchestrator.probe import placement
@@ -25,6 +26,7 @@ from orchestrator.probe.sampling import collect, evaluation_samples, training_sa
 from orchestrator.probe.signal import needs_signal
 from orchestrator.probe.stage import ProbeFinding, Sample, StageProbe
 from orchestrator.probe.target import Target
+from orchestrator.probe.trial import check_trial
 from orchestrator.probe.truncation import is_cut_short, report_truncation, sample_with_room
 from orchestrator.progress import Progress
 from orchestrator.runtime.hardware import gc_frozen, release_memory
@@ -69,7 +71,7 @@ async def check_rollouts(stage: StageProbe) -> None:
 
 WITH_SAMPLER: tuple[Check, ...] = (check_rollouts,)
 """These run in order while the stage's runner is open, and also where no model can be loaded."""
-AFTER_SAMPLER: tuple[Check, ...] = ()
+AFTER_SAMPLER: tuple[Check, ...] = (check_trial,)
 """These load models of their own."""
 
 
@@ -109,7 +111,9 @@ def probe(
         if not config.topology.is_remote:
             set_up_torch(opened.folder)
         run = RunResources(config, plan, opened.folder, progress)
-        probing = _Probing(run, scale, has_own_hardware=not moves, no_model=no_model)
+        probing = _Probing(
+            run, validated.plan_inputs, scale, has_own_hardware=not moves, no_model=no_model
+        )
         try:
             with gc_frozen():
                 run_async(probing.run_all())
@@ -145,6 +149,7 @@ class _Probing:
     """Goes through the plan's jobs, with the base model in each."""
 
     run: RunResources
+    inputs: PlanInputs
     scale: float
     has_own_hardware: bool
     no_model: str | None
@@ -174,6 +179,7 @@ class _Probing:
     def _stage(self, job: Job) -> StageProbe:
         resources, on_base = self.run.for_stage(job.stage), replace(job, weights=None)
         stage = StageProbe(on_base, resources, not job.weights, self.has_own_hardware)
+        stage.inputs = self.inputs.for_stage(job.stage)
         stage.scale, spec = self.scale, resources.stage
         if job.trains and isinstance(spec, TrainingStage):
             is_known = not self.run.awaits(resources.resolved.needs)

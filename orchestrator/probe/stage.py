@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.settings import Settings
 from orchestrator.environments.base import Environment
+from orchestrator.planning.inputs import PlanInputs
 from orchestrator.planning.plan import Job
 from orchestrator.records import Group, Rollout, Task
 from orchestrator.rollout.episode import EpisodeLimits
@@ -74,6 +75,8 @@ class StageProbe:
     """False if an earlier stage will train the weights, and the base model only stands in."""
     has_own_hardware: bool
     """False if this machine stands in for the config's cluster or GPUs."""
+    inputs: PlanInputs = field(default_factory=PlanInputs)
+    """What the plan knew of the stage's model, data and device."""
     steps: int = 0
     scale: float = 1.0
     """How many times the default effort to spend."""

@@ -28,7 +28,8 @@ from orchestrator.training.datum import Datum
 HELD_OUT_EVERY = 3
 """One in this many of the groups with signal is not trained on, so that the KL is measured on
 prompts that are new to the policy."""
-MEASURED_GROUPS, MEASURED_GROUP_SIZE, MEASURED_TOKENS = 4, 8, 8192
+MEASURED_GROUPS, MEASURED_GROUP_SIZE = 4, 8
+MEASURED_TOKENS = {"cpu": 512, "gpu": 8192}
 
 
 class _Step(NamedTuple):
@@ -93,7 +94,8 @@ async def _try_stage(stage: StageProbe, kind: TrainingStage) -> None:
             stage.not_probed.append(f"The learning rate was not checked, since {reason}.")
             return
         resources.progress.begin_activity("trying learning rates")
-        search = RateSearch(policy, step.held_out, step.temperature, updates)
+        tokens = stage.scale * MEASURED_TOKENS["gpu" if policy.is_on_gpu else "cpu"]
+        search = RateSearch(policy, _thinned(step.held_out, tokens), step.temperature, updates)
         figures |= await check_learning_rate(stage, search, training)
 
 
@@ -163,7 +165,7 @@ async def _step_on_groups(
     return _Step(
         seconds,
         metrics["grad_norm"],
-        _thinned(data, MEASURED_TOKENS * stage.scale),
+        data,
         settings.rollout.temperature,
         sampling * sampled_in_step / len(groups),
     )
@@ -183,7 +185,7 @@ async def _step_on_rows(kind: TrainingStage, context: TrainingContext) -> _Step:
     trained, others = _as_data(batch), _as_data(later)
     seen = [each.segments for each in trained]
     held_out = [Datum(each.segments) for each in others if each.segments not in seen] or trained
-    return _Step(seconds, output.metrics["grad_norm"], _thinned(held_out, MEASURED_TOKENS))
+    return _Step(seconds, output.metrics["grad_norm"], held_out)
 
 
 def _as_data(batch: object) -> list[Datum]:
