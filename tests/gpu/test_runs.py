@@ -9,8 +9,11 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from orchestrator.launch.local import NEED_TORCH
+from orchestrator.probe.run import probe
+from orchestrator.progress import Progress
 from orchestrator.rollout.runner import RolloutRunner
 from orchestrator.training.optimizer import Optimizer
+from orchestrator.training.worker import Worker
 from tests import tiny
 from tests.configs import write
 from tests.gpu.simulated import GPU
@@ -112,3 +115,26 @@ def test_a_run_that_is_short_of_memory_offloads_and_still_saves_and_evaluates(
     assert on_host == {True}
     assert [each["step"] for each in run.summary["evaluations"]] == [0, 1, 2]
     assert run.metrics[-1]["grad_norm"] > 0
+
+
+def test_a_probe_measures_the_gpu_and_helps_when_it_is_too_small(gpu, project, on_gpu, monkeypatch):
+    def probed(*overrides):
+        result = probe(
+            project.config, [*on_gpu, "rollout.max_new_tokens=2", *overrides], Progress()
+        )
+        return result["stages"][0].get("trial"), {f["kind"]: f for f in result["findings"]}
+
+    trial, findings = probed("training.offload_optimizer=true")
+    assert trial["memory_bytes"] == gpu.capacity
+    assert 0 < trial["peak_memory_bytes"] < trial["planned_memory_bytes"]
+    assert 1e-4 < trial["suggested_learning_rate"] < 1e-2
+    assert not findings.keys() & {"low_memory", "rate_too_high", "rate_too_low"}
+
+    def update_in_a_full_gpu(*arguments, update=Worker.update):
+        gpu.capacity = gpu.live_bytes
+        return update(*arguments)
+
+    monkeypatch.setattr(Worker, "update", update_in_a_full_gpu)
+    trial, findings = probed()
+    assert trial is None
+    assert findings["out_of_memory"]["stops"]

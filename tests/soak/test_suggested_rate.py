@@ -1,0 +1,53 @@
+"""The learning rate that the probe suggests for a real model is near the best of a sweep."""
+
+import json
+import shutil
+
+import pytest
+import tomli_w
+
+from orchestrator.bundled import CONFIGS
+from tests.project import rlrun
+
+pytestmark = pytest.mark.soak
+
+RATE = "training.learning_rate"
+TASKS = {
+    "own-data": (
+        {"extends": str(CONFIGS / "own-data/config.toml")},
+        [3e-6, 1e-5, 3e-5, 1e-4, 3e-4],
+    ),
+    "quickstart-lora": (
+        {
+            "extends": str(CONFIGS / "quickstart.toml"),
+            "seed": 7,
+            "model": {"lora": {"rank": 16}},
+            "rollout": {"group_size": 8},
+            "training": {"steps": 8},
+            "evaluation": {"instances": 64},
+        },
+        [3e-5, 1e-4, 3e-4, 1e-3, 3e-3],
+    ),
+}
+
+
+@pytest.mark.parametrize(("settings", "rates"), TASKS.values(), ids=TASKS)
+def test_the_suggested_rate_is_within_three_times_of_the_best(settings, rates, tmp_path):
+    config, sweep, folder = tmp_path / "config.toml", tmp_path / "sweep.toml", tmp_path / "sweep"
+    config.write_text(tomli_w.dumps(settings))
+    grid = {"parallel": 1, "grid": {RATE: rates}}
+    sweep.write_text(tomli_w.dumps({"extends": config.name, "sweep": grid}))
+
+    trial = json.loads(rlrun("probe", config, "--json").stdout)["stages"][0]["trial"]
+    print(trial, flush=True)
+    result = rlrun("sweep", sweep, "--run-dir", folder)
+    assert result.exit_code == 0, result.output
+    trials = json.loads((folder / "summary.json").read_text())["trials"]
+    scores = {each["overrides"][RATE]: each["value"] for each in trials}
+    print(scores)
+    for checkpoints in folder.glob("trials/*/checkpoints"):  # they take gigabytes
+        shutil.rmtree(checkpoints)
+
+    best = max(scores, key=scores.get)
+    assert rates[0] < best < rates[-1]
+    assert 1 / 3 <= trial["suggested_learning_rate"] / best <= 3
