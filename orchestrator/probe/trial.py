@@ -20,7 +20,8 @@ from orchestrator.records import Group, split_by_seat
 from orchestrator.seeding import seed_global_generators
 from orchestrator.stages.base import TrainingContext, TrainingStage
 from orchestrator.stages.distill import DistillStage
-from orchestrator.stages.models import start_trainers, trainer_specs
+from orchestrator.stages.loop import trainer_specs
+from orchestrator.stages.models import start_trainers
 from orchestrator.stages.rl import RlStage
 from orchestrator.store.run_folder import TrainProgress
 from orchestrator.training.datum import Datum

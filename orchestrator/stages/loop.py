@@ -14,6 +14,7 @@ from typing import Any
 
 from orchestrator.config.section import Product
 from orchestrator.config.stages import POLICY
+from orchestrator.config.training import TrainingConfig
 from orchestrator.errors import RunError
 from orchestrator.metrics.logger import StepLogger, is_wasted_step
 from orchestrator.models.adapters import read_layout
@@ -31,11 +32,12 @@ from orchestrator.stages.base import (
     Validation,
 )
 from orchestrator.stages.evaluate import evaluate_sets
-from orchestrator.stages.models import Sampler, start_trainers, trainer_specs
+from orchestrator.stages.models import Sampler, start_trainers
 from orchestrator.stages.outputs import discard_later_work, new_output
 from orchestrator.stages.resources import Resources
 from orchestrator.store.run_folder import TrainProgress
 from orchestrator.training.checkpointer import Checkpointer
+from orchestrator.training.spec import TrainerSpec
 
 POLICY_GRADIENT_METRICS = ("clip_fraction", "logprob_gap_max", "logprob_gap_mean")
 """Every line of `metrics.jsonl` has these keys. They are null if the method does not set them."""
@@ -85,6 +87,23 @@ async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
         with new_output(job, plan, folder) as output:
             await policy.save_weights(output, merge=not job.saves_adapter)
             save_tokenizer(output)
+
+
+def trainer_specs(
+    stage: TrainingStage, job: Job, resources: Resources, training: TrainingConfig
+) -> dict[str, TrainerSpec]:
+    """Describes the model of each of the stage's roles, with what the plan has decided."""
+    settings = resources.settings
+    if training.offload_optimizer is None:
+        training = training.model_copy(update={"offload_optimizer": job.offloads_optimizer})
+    spec = TrainerSpec(
+        settings.model,
+        training,
+        resources.initial_weights(job),
+        (settings.seed, job.name),
+        full_sharding=job.full_sharding,
+    )
+    return {role.name: stage.trainer_spec(role, spec) for role in stage.roles(settings)}
 
 
 @contextmanager

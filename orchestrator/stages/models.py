@@ -8,35 +8,16 @@ from typing import Self
 import torch
 
 from orchestrator.config.stages import POLICY
-from orchestrator.config.training import TrainingConfig
 from orchestrator.inference.engine import Engine, TimedEngine
 from orchestrator.models.profiling import Stopwatch
 from orchestrator.planning.placement import samples_in_driver, syncs_in_memory, trains_in_driver
 from orchestrator.planning.plan import Job
 from orchestrator.rollout.runner import RolloutRunner
-from orchestrator.stages.base import TrainingStage
 from orchestrator.stages.devices import assign_devices
 from orchestrator.stages.resources import Resources
 from orchestrator.training.spec import TrainerSpec
 from orchestrator.training.trainer import Trainer, distributed_trainers, local_trainers
 from orchestrator.training.weight_sync import WeightSync
-
-
-def trainer_specs(
-    stage: TrainingStage, job: Job, resources: Resources, training: TrainingConfig
-) -> dict[str, TrainerSpec]:
-    """Describes the model of each of the stage's roles, with what the plan has decided."""
-    settings = resources.settings
-    if training.offload_optimizer is None:
-        training = training.model_copy(update={"offload_optimizer": job.offloads_optimizer})
-    spec = TrainerSpec(
-        settings.model,
-        training,
-        resources.initial_weights(job),
-        (settings.seed, job.name),
-        full_sharding=job.full_sharding,
-    )
-    return {role.name: stage.trainer_spec(role, spec) for role in stage.roles(settings)}
 
 
 @asynccontextmanager
