@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import time
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -94,5 +95,7 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture
-def project(tmp_path, tiny_model):
+def project(tmp_path, tiny_model, monkeypatch):
+    # To try to fool its reward would add a fifth of a second to each of hundreds of launches.
+    monkeypatch.setattr("orchestrator.validation.preflight.warn_of_gameable_rewards", AsyncMock())
     return Project(tmp_path, tiny_model)

@@ -52,6 +52,8 @@ class EnvironmentConfig(Kind):
     """Whether it implements `Environment.demonstrate`. Such a kind is built without sandboxes."""
     default_concurrency: ClassVar[int] = DEFAULT_CONCURRENCY
     """The default of `rollout.concurrency`, if it `has_unlimited_calls`."""
+    runs_in_process: ClassVar[bool] = False
+    """Whether its kind can run an episode without a server, a sandbox or another program."""
     seeds_may_overlap: ClassVar[bool] = False
     """Whether the user can choose training seeds that are also evaluated on."""
 
@@ -255,6 +257,8 @@ class PromptedConfig(EnvironmentConfig):
     its arguments. Without it, a call to such a tool ends the episode, for the graders to score."""
     mcp: list[McpServer] = []
     """MCP servers whose tools the model may call, each with a `command` or a `url`."""
+
+    runs_in_process = True
 
     if TYPE_CHECKING:  # Each subclass defines these fields, with its own defaults.
         prompt: str | None

@@ -140,6 +140,10 @@ class StageConfig(Kind):
         """The values that set the scale of its validation loss, which must be equal too."""
         return ()
 
+    def trains_on_rewards(self, settings: Settings) -> bool:
+        """Whether rewards decide what it teaches, or which replies it keeps."""
+        return self.samples_tasks and any(each.has_rewards for each in settings.environment)
+
     def default_learning_rate(self, settings: Settings) -> float | None:
         """Replaces the default of `training.learning_rate`, for a method that needs another."""
         return None

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -33,7 +33,7 @@ from orchestrator.play.replies import Replies
 from orchestrator.play.transcript import Transcript
 from orchestrator.records import Rollout, TrainerState
 from orchestrator.rollout.episode import EpisodeLimits, EpisodeRequest, EpisodeResult
-from orchestrator.rollout.failure_review import FailureReviewer, Replay
+from orchestrator.rollout.failure_review import NoReview
 from orchestrator.rollout.harness import ChatHandler
 from orchestrator.rollout.openai_model import remote_chat_model
 from orchestrator.rollout.runner import GroupRequest, RolloutRunner
@@ -64,19 +64,6 @@ class _PlayedGroup(GroupRequest):
             EpisodeRequest(self.environment, self.task, self.seed, number, self.seat)
             for number in range(samples)
         ]
-
-
-class _NoReview(FailureReviewer):
-    """A player wants to see what happened once, and has no other episodes to compare it with."""
-
-    def lacking_controls(self, batch: Sequence[EpisodeResult]) -> list[Environment]:
-        return []
-
-    async def review(self, batch: Sequence[EpisodeResult], replay: Replay, width: int) -> None:
-        pass
-
-    def log_new_tracebacks(self, rollouts: Sequence[Rollout]) -> None:
-        pass
 
 
 async def play_group(
@@ -168,7 +155,7 @@ class _Play:
             concurrency=1,
             in_lockstep=False,
             recorder=self._record,
-            reviewer=_NoReview(),
+            reviewer=NoReview(),
             players=self._fixed_players(),
             on_episode=self._end_episode,
         )

@@ -21,6 +21,7 @@ from orchestrator.probe import placement
 from orchestrator.probe.detectable_gain import check_held_out_pairs, check_sets
 from orchestrator.probe.failures import report_failures, require_no_outage
 from orchestrator.probe.figures import sample_figures
+from orchestrator.probe.gaming import check_gaming
 from orchestrator.probe.no_signal import lacks_signal, report_no_signal
 from orchestrator.probe.sampling import collect, evaluation_samples, training_samples
 from orchestrator.probe.signal import needs_signal
@@ -37,7 +38,12 @@ from orchestrator.stages.evaluate import open_runner
 from orchestrator.stages.grader_models import grader_models
 from orchestrator.stages.resources import RunResources
 from orchestrator.validation.held_out import samples_tasks
-from orchestrator.validation.preflight import check_disk, check_hub_access, run_preflight
+from orchestrator.validation.preflight import (
+    check_disk,
+    check_hub_access,
+    check_rewards,
+    run_preflight,
+)
 from orchestrator.validation.runner import plan_or_raise
 
 log = logging.getLogger(__name__)
@@ -69,7 +75,7 @@ async def check_rollouts(stage: StageProbe) -> None:
     stage.figures["environments"] = [sample_figures(stage, each) for each in sampled]
 
 
-WITH_SAMPLER: tuple[Check, ...] = (check_rollouts,)
+WITH_SAMPLER: tuple[Check, ...] = (check_rollouts, check_gaming)
 """These run in order while the stage's runner is open, and also where no model can be loaded."""
 AFTER_SAMPLER: tuple[Check, ...] = (check_trial,)
 """These load models of their own."""
@@ -168,7 +174,9 @@ class _Probing:
             run.progress.begin_stage(preflight.name)
             async with grader_models(preflight, run.for_stage(preflight.stage)):
                 # The run will have another disk, and the check of the hub creates repositories.
-                await run_preflight(preflight, run, without=(check_disk, check_hub_access))
+                # The probe has its own, fuller check of the rewards.
+                without = check_disk, check_hub_access, check_rewards
+                await run_preflight(preflight, run, without=without)
             for job in (job for job in jobs if job.produces):
                 await self._probe(self._stage(job))
             for job in (job for job in jobs if job.kind == "evaluate" and not job.inputs):

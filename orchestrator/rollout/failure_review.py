@@ -186,6 +186,19 @@ class FailureReviewer:
             result.charge_error()
 
 
+class NoReview(FailureReviewer):
+    """For the episodes of a person or a script, which are run once and taken as they end."""
+
+    def lacking_controls(self, batch: Sequence[EpisodeResult]) -> list[Environment]:
+        return []
+
+    async def review(self, batch: Sequence[EpisodeResult], replay: Replay, width: int) -> None:
+        pass
+
+    def log_new_tracebacks(self, rollouts: Sequence[Rollout]) -> None:
+        pass
+
+
 async def review_unanswered_call(
     result: EpisodeResult, error: SessionError, replay: Replay
 ) -> None:

@@ -79,6 +79,8 @@ class RolloutRunner:
     """Only environments with a fixed seat or an opponent need them."""
     on_episode: Callable[[EpisodeResult], None] = lambda _: None
     """Is called as each episode ends, before the graders that see its group."""
+    model_of: Callable[[EpisodeRequest], ChatModel] | None = None
+    """Gives each episode a model of its own, such as a script, in place of `model`."""
     _capacities: dict[str, asyncio.Semaphore] = field(default_factory=dict)
     """Limits the open sessions of each environment that has a capacity."""
 
@@ -157,7 +159,7 @@ class RolloutRunner:
         """A function is the user's code, so a replay must show whether that works too."""
         models = {}
         for name, fixed in request.seats.items():
-            model = self.model
+            model = self.model_of(request) if self.model_of else self.model
             if fixed:
                 assert self.players
                 model = self.players.chat_model(fixed, request.task)

@@ -58,6 +58,7 @@ from orchestrator.validation.held_out import (
 )
 from orchestrator.validation.model import context_length_issues
 from orchestrator.validation.nodes import start_and_check_cluster
+from orchestrator.validation.preflight_gaming import warn_of_gameable_rewards
 from orchestrator.validation.preflight_tasks import (
     MAX_ERRORS,
     NOT_ALL_CHECKED,
@@ -385,6 +386,13 @@ async def check_chat_template(preflight: Preflight) -> None:
         log.warning("%s", warning)
 
 
+@requires(Access.CLUSTER | Access.USER_CODE)
+async def check_rewards(preflight: Preflight) -> None:
+    """A resume has been warned already."""
+    if "preflight" not in preflight.folder.finished_jobs():
+        await warn_of_gameable_rewards(preflight.jobs)
+
+
 @requires(Access.CLUSTER)
 async def check_hub_access(preflight: Preflight) -> None:
     """It comes last, since it creates the repositories. Under SLURM the login node has done it."""
@@ -407,6 +415,7 @@ CHECKS: tuple[Callable[[Preflight], Awaitable[None]], ...] = (
     check_agents,
     check_changed_graders,
     check_chat_template,
+    check_rewards,
     check_hub_access,
 )
 

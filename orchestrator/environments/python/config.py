@@ -35,6 +35,7 @@ class PythonEnvironmentConfig(SeatsConfig, MaxEpisodesConfig, RowsConfig):
 
     may_call_endpoint = True
     may_save_state = True
+    runs_in_process = True
 
     @property
     def has_rows(self) -> bool:

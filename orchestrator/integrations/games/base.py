@@ -31,6 +31,7 @@ class GameConfig(EnvironmentConfig):
 
     may_save_state = True
     has_solver = True
+    runs_in_process = True
 
     def check(self, context: CheckContext) -> Iterator[Issue]:
         if context.settings.rollout.max_turns < self.default_max_turns:
