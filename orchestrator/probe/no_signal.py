@@ -45,7 +45,7 @@ async def report_no_signal(stage: StageProbe, sample: Sample, may_stop: bool) ->
         )
     evidence += f" The mean reward was {number(mean_reward(sample.rollouts))}."
     suggested: dict[str, Any] = {}
-    for changes, limits in _other_settings(stage, sample):
+    for changes, limits in _other_settings(sample) if stage.job.produces else ():
         again = groups_with_signal(stage, await sample_groups_again(stage, sample, limits)) or [
             False
         ]
@@ -65,9 +65,7 @@ async def report_no_signal(stage: StageProbe, sample: Sample, may_stop: bool) ->
     )
 
 
-def _other_settings(
-    stage: StageProbe, sample: Sample
-) -> Iterator[tuple[dict[str, Any], EpisodeLimits]]:
+def _other_settings(sample: Sample) -> Iterator[tuple[dict[str, Any], EpisodeLimits]]:
     """Yields the changes that may bring signal, each with the limits that it would give."""
     limits, sampling, rollouts = sample.limits, sample.limits.sampling, sample.rollouts
     if narrow := {key: 1.0 for key in ("temperature", "top_p") if getattr(sampling, key) < 1}:

@@ -27,7 +27,6 @@ from orchestrator.probe.sampling import collect, evaluation_samples, training_sa
 from orchestrator.probe.signal import needs_signal
 from orchestrator.probe.stage import ProbeFinding, Sample, StageProbe
 from orchestrator.probe.target import Target
-from orchestrator.probe.trial import check_trial
 from orchestrator.probe.truncation import is_cut_short, report_truncation, sample_with_room
 from orchestrator.progress import Progress
 from orchestrator.runtime.hardware import gc_frozen, release_memory
@@ -58,7 +57,12 @@ async def check_rollouts(stage: StageProbe) -> None:
         await collect(stage, sample)
         require_no_outage(sample)
     sampled = [each for each in stage.samples if each.groups]
-    for sample in sampled:
+    # An evaluation never meets the training tasks, so those only show whether they could teach.
+    used = [each for each in sampled if stage.job.produces or not each.is_training]
+    plan = stage.resources.plan
+    # Training is meant to change how long the replies of an evaluation are.
+    limited = [each for each in used if each.is_training or not plan.trains]
+    for sample in limited:
         await sample_with_room(stage, sample)
     training = [each for each in sampled if each.is_training]
     may_stop = (
@@ -66,18 +70,25 @@ async def check_rollouts(stage: StageProbe) -> None:
         and len(training) == len(stage.settings.environment)
         and all(lacks_signal(stage, each) or is_cut_short(stage, each) for each in training)
     )
-    for sample in sampled:
+    for sample in used:
         report_failures(stage, sample)
-        # Training is meant to change what an evaluation of the base model shows.
-        if sample.is_training or not stage.resources.plan.trains:
-            report_truncation(stage, sample, may_stop)
+    for sample in limited:
+        report_truncation(stage, sample, may_stop or not plan.stages)
+    for sample in training:
         await report_no_signal(stage, sample, may_stop)
     stage.figures["environments"] = [sample_figures(stage, each) for each in sampled]
 
 
+async def check_updates(stage: StageProbe) -> None:
+    if stage.job.trains:  # an endpoint is probed without torch
+        from orchestrator.probe.trial import check_trial
+
+        await check_trial(stage)
+
+
 WITH_SAMPLER: tuple[Check, ...] = (check_rollouts, check_gaming)
 """These run in order while the stage's runner is open, and also where no model can be loaded."""
-AFTER_SAMPLER: tuple[Check, ...] = (check_trial,)
+AFTER_SAMPLER: tuple[Check, ...] = (check_updates,)
 """These load models of their own."""
 
 
@@ -139,7 +150,7 @@ def probe(
         "evaluations": probing.evaluations,
         "not_probed": list(dict.fromkeys(not_probed)),
         "warnings": warnings,
-        "trial": target.trial,
+        "sweep_trial": target.trial,
         "rollouts": progress.rollouts_in_all,
         "planned_rollouts": sum(
             filter(
@@ -221,7 +232,7 @@ class _Probing:
         if not stage.has_own_weights and samples_tasks(job, resources) and stage.samples:
             stage.not_probed.append(
                 f"`{job.name}` starts from weights that an earlier stage will train. The base "
-                "model stood in, so its signal, pass rates and lengths were not judged."
+                "model stood in, so its signal and pass rates were not judged."
             )
         if not self.no_model:
             await resources.check_device(job)

@@ -130,6 +130,8 @@ def _group_counts(stage: StageProbe, sample: Sample) -> tuple[int, int]:
     fewest, planned = _fewest_groups(sample), _planned_groups(stage, sample)
     if not (stage.has_own_weights and stage.runner):
         first = most = fewest / 2
+    elif not stage.job.produces:
+        first = most = fewest
     elif not stage.has_own_hardware and not stage.resources.samples_on_gpu:
         first, most = fewest, GROUPS_IN_DOUBT[1]  # a share of a cluster's work would take too long
     else:

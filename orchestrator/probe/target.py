@@ -67,6 +67,8 @@ class Target:
         tables = {
             parts[2] if parts[0] == "stages" and parts[2:] else parts[0] for parts in self.swept
         }
+        if finding.kind == "gameable_reward":  # it does not depend on the model or its sampling
+            tables &= {"environment"}
         is_shared = usable == finding.suggested and tables <= set(SAME_ROLLOUTS)
         usable = self._without_implied(usable)
         if usable and not self.validate("validate", as_overrides(usable)).config:

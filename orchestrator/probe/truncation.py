@@ -1,9 +1,12 @@
 """Finds the length that replies need, and whether the token limit is a fault."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from orchestrator.data.prompts import RowError
+from orchestrator.data.sft import is_trained_on, sft_messages
 from orchestrator.planning.episodes import longest_episode
 from orchestrator.planning.placement import samples_in_driver
 from orchestrator.probe.figures import MOST_REPLIES, mean_reward, tokens_needed, truncated_rate
@@ -13,21 +16,26 @@ from orchestrator.probe.stage import Sample, StageProbe
 from orchestrator.reporting.confidence_intervals import mean_interval
 from orchestrator.reporting.findings import TRUNCATED_RATE
 from orchestrator.reporting.text import number
+from orchestrator.stages.sft import SftStage
 
 MORE_ROOM, LEAST_ROOM = 4, 128
 EVERY_REPLY, FEW_REPLIES = 0.95, 0.25
 MARGIN, ROUND_TO = 1.25, 16
+DEMONSTRATIONS_READ = 32
 
 
 async def sample_with_room(stage: StageProbe, sample: Sample) -> None:
     """Samples the tasks whose replies were cut off with a higher limit. It raises that once more if
     the stage cannot learn as it is, and most replies still do not end."""
-    if truncated_rate(sample) <= 1 - MOST_REPLIES or not stage.has_own_weights:
+    rate = truncated_rate(sample)
+    if rate <= 1 - MOST_REPLIES:
+        return
+    if not stage.has_own_weights and (rate < EVERY_REPLY or _demonstrated_lengths(stage)):
         return
     pairs = zip(sample.tasks, sample.groups, strict=True)
     tasks = [task for task, group in pairs if any(each.truncated for each in group.rollouts)]
     limits, total = sample.limits, _longest_possible(stage)
-    for _ in range(2 if _is_stuck(stage, sample) else 1):
+    for _ in range(2 if stage.has_own_weights and _is_stuck(stage, sample) else 1):
         now = limits.sampling.max_new_tokens
         room = min(max(MORE_ROOM * now, LEAST_ROOM), total - _longest_prompt(stage, sample))
         if room <= now and total <= limits.max_total_tokens:
@@ -47,7 +55,13 @@ def report_truncation(stage: StageProbe, sample: Sample, may_stop: bool) -> None
     brevity. So the limit stops a run only if it cuts off nearly all, and that costs the reward."""
     rate, room = truncated_rate(sample), sample.with_room
     is_graded = not sample.config or sample.config.has_rewards
-    if rate <= TRUNCATED_RATE or not (stage.has_own_weights and is_graded):
+    if not is_graded:
+        return
+    if not stage.has_own_weights and not _room_pays(sample):
+        _report_cut_demonstrations(stage, sample)
+        return
+    if rate <= TRUNCATED_RATE:
+        _report_cut_evaluation(stage, sample)
         return
     evidence = (
         f"On {sample.name}, {rate:.0%} of the replies were cut off by a token limit, so the "
@@ -61,7 +75,7 @@ def report_truncation(stage: StageProbe, sample: Sample, may_stop: bool) -> None
             f"were cut off, and the mean reward was {number(mean_reward(room.rollouts))} against "
             f"{number(mean_reward(sample.rollouts))}."
         )
-    stops = may_stop and is_cut_short(stage, sample)
+    stops = may_stop and stage.has_own_weights and is_cut_short(stage, sample)
     if room and not suggested:
         advice = (
             "Most do not end with more room either. That is expected if the model continues a "
@@ -80,6 +94,59 @@ def report_truncation(stage: StageProbe, sample: Sample, may_stop: bool) -> None
         environment=sample.name,
         suggested=suggested,
     )
+
+
+def _report_cut_evaluation(stage: StageProbe, sample: Sample) -> None:
+    """The evaluation may have a lower limit than the one that training's replies end within."""
+    limit, own = stage.settings.evaluation.max_new_tokens, sample.limits.sampling.max_new_tokens
+    is_evaluated = sample.is_training and sample.config and sample.config.is_evaluated
+    if is_evaluated and limit and (median := tokens_needed(sample, 0.5) or 0) > limit:
+        stage.report(
+            "mostly_truncated",
+            "Mostly truncated in the evaluation",
+            f"On {sample.name}, half of the replies take {median:,} tokens or more, and the "
+            f"evaluation cuts them off at {limit:,}.",
+            "Raise evaluation.max_new_tokens, or the verdict will mostly measure brevity.",
+            environment=sample.name,
+            suggested={"evaluation.max_new_tokens": own},
+        )
+
+
+def _report_cut_demonstrations(stage: StageProbe, sample: Sample) -> None:
+    """After SFT, replies will be about as long as its rows. It only warns, since those rows may be
+    of other tasks."""
+    lengths, limit = _demonstrated_lengths(stage), sample.limits.sampling.max_new_tokens
+    if not lengths or min(lengths) <= limit or truncated_rate(sample) <= TRUNCATED_RATE:
+        return
+    room = stage.resources.context_length - _longest_prompt(stage, sample)
+    higher = min(_with_margin(max(lengths)), room)
+    stage.report(
+        "mostly_truncated",
+        "Mostly truncated",
+        f"On {sample.name}, the limit of {limit:,} tokens cuts off {truncated_rate(sample):.0%} of "
+        f"the base model's replies, and the replies that SFT will teach take {min(lengths):,} to "
+        f"{max(lengths):,}.",
+        "Raise rollout.max_new_tokens.",
+        environment=sample.name,
+        suggested={"rollout.max_new_tokens": higher} if higher > limit else {},
+    )
+
+
+def _demonstrated_lengths(stage: StageProbe) -> list[int]:
+    """If SFT will make the stage's weights, the longest reply of each of its first rows."""
+    plan = stage.resources.plan
+    planned = plan.job_named(stage.job.name)
+    if not (earlier := planned and plan.job_named(planned.weights)):
+        return []
+    resources = stage.resources.run.for_stage(earlier.stage)
+    if not isinstance(resources.stage, SftStage) or resources.is_waiting:
+        return []
+    lengths = []
+    for row in resources.stage.dataset(resources).train[:DEMONSTRATIONS_READ]:
+        with suppress(RowError):  # the stage leaves such a row out
+            texts = (each["content"] or "" for each in filter(is_trained_on, sft_messages(row)))
+            lengths.append(1 + max(map(len, map(resources.renderer.encode, texts)), default=0))
+    return lengths
 
 
 def is_cut_short(stage: StageProbe, sample: Sample) -> bool:

@@ -114,6 +114,7 @@ def test_the_tutorial_ends_with_a_trained_model(here, talker):
     stand_in_for_the_hub(here, talker)
     printed = walk("tutorial.md")
     assert printed["grade"] == example("tutorial.md", '{"reward"')
+    assert "\ngo: " in printed["probe"]
     run = Run(here / "runs/first")
     assert run.summary["status"] == "succeeded"
     assert [line["step"] for line in run.metrics] == list(range(1, 16))

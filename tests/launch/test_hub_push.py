@@ -11,6 +11,7 @@ from orchestrator.stages import hub_push
 from orchestrator.sweeps.preparation import prepare_sweep
 from tests.fake_hub import READER, WRITER, FakeHub, Repository
 from tests.launch.slurm.test_jobs import submit, work
+from tests.probe.probing import probe
 from tests.project import rlrun
 
 REPO = "ann/letters"
@@ -204,3 +205,8 @@ def test_validate_names_a_mistake_without_asking_the_hub(project, hub, overrides
     flags = [f"--set={each}" for each in (EXPORT, *overrides)]
     result = rlrun("validate", project.config, "--strict", *flags)
     assert (result.exit_code, words in result.output, hub.paths) == (2, True, [])
+
+
+def test_a_probe_does_not_touch_the_hub(project, hub):
+    probe(project.config, *TRAIN)
+    assert (hub.repositories, hub.paths) == ({}, [])
