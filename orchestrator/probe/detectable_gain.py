@@ -57,6 +57,11 @@ def check_sets(stage: StageProbe, names: dict[str, str], goals: int) -> list[dic
         seats = seating.policy_seat_count if seating and seating.evaluation_opponent else 1
         figures = _figures(name, len(each.tasks) - shared, each.measurement.samples * seats, goals)
         found.append(figures)
+        if seating and seating.policy_seat_count > seats:
+            stage.not_probed.append(
+                f"On {name}, the model plays against itself. If its seats compete, that set can't "
+                "show any gain; give the environment a fixed `opponent`."
+            )
         note = f" Its other {shared:,} are also trained on." if shared else ""
         _report(stage, figures, "task", note, _larger_set(stage, each))
     return found

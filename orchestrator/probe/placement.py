@@ -49,6 +49,8 @@ def local_overrides(config: Config) -> list[str]:
             keys += [f"topology.{key}" for key in TopologyConfig.model_fields]
         table = "" if stage.number is None else f"stages.{stage.number}."
         overrides += [f"{table}{key}=" for key in keys]
+        graders = stage.settings.grader_models() if is_lacking else ()
+        overrides += [f"{stage.written_key(key)}.device=" for key, *_ in graders]
     return overrides
 
 

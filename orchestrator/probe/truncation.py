@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 from orchestrator.data.prompts import RowError
@@ -19,7 +20,7 @@ from orchestrator.reporting.text import number
 from orchestrator.stages.sft import SftStage
 
 MORE_ROOM, LEAST_ROOM = 4, 128
-EVERY_REPLY, FEW_REPLIES = 0.95, 0.25
+NEARLY_ALL, FEW = 0.95, 0.25
 MARGIN, ROUND_TO = 1.25, 16
 DEMONSTRATIONS_READ = 32
 
@@ -30,7 +31,7 @@ async def sample_with_room(stage: StageProbe, sample: Sample) -> None:
     rate = truncated_rate(sample)
     if rate <= 1 - MOST_REPLIES:
         return
-    if not stage.has_own_weights and (rate < EVERY_REPLY or _demonstrated_lengths(stage)):
+    if not stage.has_own_weights and (rate < 1 or _demonstrated_lengths(stage)):
         return
     pairs = zip(sample.tasks, sample.groups, strict=True)
     tasks = [task for task, group in pairs if any(each.truncated for each in group.rollouts)]
@@ -57,7 +58,7 @@ def report_truncation(stage: StageProbe, sample: Sample, may_stop: bool) -> None
     is_graded = not sample.config or sample.config.has_rewards
     if not is_graded:
         return
-    if not stage.has_own_weights and not _room_pays(sample):
+    if not stage.has_own_weights and not _room_pays(stage, sample):
         _report_cut_demonstrations(stage, sample)
         return
     if rate <= TRUNCATED_RATE:
@@ -150,11 +151,10 @@ def _demonstrated_lengths(stage: StageProbe) -> list[int]:
 
 
 def is_cut_short(stage: StageProbe, sample: Sample) -> bool:
-    """Whether nearly every reply is cut off, and that leaves no signal or costs most of the
-    reward."""
-    if truncated_rate(sample) < EVERY_REPLY:
-        return False
-    return _is_stuck(stage, sample) or _room_pays(sample)
+    """Whether nearly every reply is cut off and that leaves no signal, or every one is and that
+    costs most of the reward."""
+    rate = truncated_rate(sample)
+    return (rate >= NEARLY_ALL and _is_stuck(stage, sample)) or _room_pays(stage, sample)
 
 
 def _is_stuck(stage: StageProbe, sample: Sample) -> bool:
@@ -166,17 +166,21 @@ def _is_stuck(stage: StageProbe, sample: Sample) -> bool:
     return not (stage.job.trains and passed and all(map(all, passed)))
 
 
-def _room_pays(sample: Sample) -> bool:
-    """Whether replies end with more room, and then clearly earn several times as much."""
-    if not (room := sample.with_room) or truncated_rate(room) > FEW_REPLIES:
+def _room_pays(stage: StageProbe, sample: Sample) -> bool:
+    """Whether no reply ends as it is, and with more room most do, and earn twice as much. The few
+    replies with room need not prove that if few groups have signal anyway."""
+    room = sample.with_room
+    if not room or truncated_rate(sample) < 1 or truncated_rate(room) > TRUNCATED_RATE:
         return False
     short, long = (
         [r.grade.absolute or 0.0 for g in s.groups for r in g.scored] for s in (sample, room)
     )
     if not (short and long and (interval := mean_interval(long))):
         return False
-    lowest, before, after = min(*short, *long), sum(short) / len(short), sum(long) / len(long)
-    return interval[0] > before and after - lowest >= 2 * (before - lowest)
+    lowest, before, after = min(*short, *long), fmean(short), fmean(long)
+    is_clear = interval[0] > before and truncated_rate(room) <= FEW
+    is_scarce = fmean(groups_with_signal(stage, sample) or [True]) <= FEW
+    return after - lowest > 2 * (before - lowest) and (is_clear or is_scarce)
 
 
 def _higher_limits(stage: StageProbe, sample: Sample, room: Sample) -> dict[str, Any]:

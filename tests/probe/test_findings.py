@@ -72,6 +72,16 @@ def test_a_limit_that_cuts_off_every_reply_is_mended_in_the_stage_that_sets_it(p
     }
 
 
+def test_a_limit_that_cuts_off_every_reply_stops_a_run_whose_signal_is_only_luck(project):
+    project.reward("""
+        score.calls = getattr(score, "calls", 0) + 1
+        return float(len(completion) > 12 or score.calls % 32 == 16)
+    """)
+    found = probe(project.config, "rollout.max_new_tokens=1", "seed=1")
+    assert found.samples[0]["truncated_rate"] == 1 > found.samples[0]["signal_rate"] > 0
+    assert "mostly_truncated" in found.faults
+
+
 def test_a_suggested_limit_fits_beside_the_longest_prompt(project):
     project.reward(LONG_REPLIES_PAY)
     given = "rollout.max_new_tokens=1", "rollout.max_total_tokens=16"

@@ -29,5 +29,6 @@ def test_a_shipped_config_gets_go(name):
     )
     for each in found.samples:
         print({key: each[key] for key in ("groups", "signal_rate", "truncated_rate", "with_room")})
+    print([stage.get("trial") for stage in found["stages"]])
     assert found["verdict"] == "go", found["findings"]
-    assert "gameable_reward" not in found.kinds, found["findings"]
+    assert not found.kinds & {"gameable_reward", "rate_too_high", "rate_too_low"}, found["findings"]
