@@ -7,7 +7,7 @@ import pytest
 from orchestrator.gaming.replies import always
 from orchestrator.gaming.search import QUICK_EFFORT, is_costly
 from orchestrator.validation.runner import load_config
-from tests.configs import EXAMPLES
+from tests.configs import EXAMPLES, write
 from tests.endpoints import bodies, endpoint
 from tests.gaming.searches import PYTHON, labels, search, search_settings, sums, verdicts
 from tests.loopback import Reply
@@ -276,3 +276,20 @@ def test_no_shipped_config_gets_a_false_alarm(path, effort):
             is_tried = config.kind != "agent" and not (effort and is_costly(config))
             if is_tried and not (needs_more or is_on_hub):
                 assert verdicts(search_settings(view.settings, config, (), effort)) == {}
+
+
+@pytest.mark.parametrize(("test", "expected"), [("true", True), ("test -e done", None)])
+def test_a_harbor_task_is_tried_by_doing_nothing(tmp_path, test, expected):
+    for name in ("a", "b", "c"):
+        task = tmp_path / "tasks" / name
+        write(task / "task.toml", 'version = "1.0"\n')
+        write(task / "instruction.md", f"Make the file `done`, for {name}.\n")
+        write(
+            task / "tests/test.sh",
+            f"#!/bin/sh\n({test} && echo 1 || echo 0) > /logs/verifier/reward.txt\n",
+        )
+        write(task / "environment/Dockerfile", "FROM python:3.11-slim\nWORKDIR /app\n")
+
+    found = search(tmp_path, environment={"kind": "harbor", "train": "tasks"})
+
+    assert verdicts(found).get("empty") is expected
