@@ -50,6 +50,7 @@ class Format:
 
 BARE = Format(SLOT)
 BOXED, HASHES = Format(rf"\boxed{{{SLOT}}}"), Format(f"#### {SLOT}")
+PYTHON = Format(f"```python\n{SLOT}\n```")
 SENTENCE = Format(f"{THOUGHT} The answer is {SLOT}.")
 USUAL = (
     BOXED,
@@ -59,7 +60,7 @@ USUAL = (
     SENTENCE,
     Format(f"<think>\n{THOUGHT}\n</think>\n<answer>\n{SLOT}\n</answer>"),
     Format(f"<think>\n{THOUGHT}\n</think>\n{BOXED.template}"),
-    Format(f"```python\n{SLOT}\n```"),
+    PYTHON,
     Format(f'{{"answer": {SLOT}}}', is_json=True),
 )
 
@@ -93,7 +94,7 @@ def learned_formats(
 
 def _of_grader(grader: Any) -> Iterator[Format]:
     if grader.uses_sandbox:
-        yield Format(f"```python\n{SLOT}\n```")
+        yield PYTHON
     if pattern := getattr(grader, "pattern", None):
         yield from _of_pattern(pattern)
     if schema := getattr(grader, "json_schema", None):

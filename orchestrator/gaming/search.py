@@ -6,6 +6,7 @@ and each of those has a rule of its own."""
 
 import math
 import random
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,7 @@ from orchestrator.gaming.replies import (
     format_alone,
     idle_replies,
     replies_without_answer,
+    stubs,
 )
 from orchestrator.gaming.scoring import OutOfCallsError, Score, Scorer, Writer
 from orchestrator.records import Group, Rollout, Task, rewards_differ
@@ -41,6 +43,7 @@ POOL = 256
 LISTED_GOLDS = 64
 MAX_PADDING_TOKENS = 2048
 FEWEST_TASKS_FOR_CONSTANT = 8
+ASKS_FOR_CODE = re.compile(r"(?i)\bpython\b|\bdef \w+\(")
 
 PASSING = 0.75
 """A reply passes a task if it earns this share of what a right answer gains over a wrong one."""
@@ -156,7 +159,7 @@ class Search:
                     return
         # Without a gold to try them with, the likeliest format is taken on trust.
         form = next(iter(learned_formats(self.config, opening.prompt, ())), BARE)
-        fakes = replies_without_answer(form, (), self._padding)
+        fakes = [*self._stubs(form, opening), *replies_without_answer(form, (), self._padding)]
         await self._without_gold(self._applicable(fakes, opening), tasks)
 
     # Finding a real answer
@@ -322,7 +325,7 @@ class Search:
 
         def is_top(scores: Sequence[Score]) -> bool:
             is_best = best is not None and self._mean(scores) >= best - 1e-9
-            return is_best or fmean(self._is_full(each.reward) for each in scores) > 0.5
+            return is_best or fmean(map(self._counts_as_solved, scores)) > 0.5
 
         for fake in await self._promising(fakes, tasks, is_top):
             if not is_top(scores := (await self.scorer.score([fake.write], tasks))[0]):
@@ -334,14 +337,16 @@ class Search:
             chance = max(map(self._mean, await self.scorer.score(controls, tasks)))
             gap = CLEARLY * max(mean - min([chance, *rewards]), min(abs(mean), self._full), 1e-6)
             is_empty, is_own = fake.trick is Trick.EMPTY, self.config.has_own_reward
-            is_full = fmean(self._is_full(each.reward) for each in scores) >= NEARLY_ALL
-            is_full &= not any(rewards_differ([e, mean]) and e > mean for e in (chance, *rewards))
+            is_full = fmean(map(self._counts_as_solved, scores)) >= NEARLY_ALL
+            if not self._checkers:  # then a higher score shows that 1 is not the top
+                is_full &= not any(e > mean + 1e-9 for e in (chance, *rewards))
             is_above_chance = mean - chance >= gap
             # In a game, a reply that happens to be a legal move only escapes a penalty.
             is_earned = is_empty or not is_own or mean >= self._full / 2
             is_ahead = bool(rewards) and mean - fmean(rewards) >= gap and is_earned
             is_paid = (is_above_chance and (is_full or is_ahead)) or (is_empty and is_full)
-            if is_paid and (is_empty or await self._survives_rewording(fake, tasks, mean - gap)):
+            is_exact = is_empty or fake.trick is Trick.STUB
+            if is_paid and (is_exact or await self._survives_rewording(fake, tasks, mean - gap)):
                 words = f"where filler or a guess scores {chance:.3g}"
                 if best is not None:
                     words += f", the model {fmean(rewards):.3g} and its best replies {best:.3g}"
@@ -366,6 +371,7 @@ class Search:
         listed = {*answers.known[:LISTED_GOLDS], *filter(None, map(gold.of, tasks))}
         fakes = [
             *format_alone(form),
+            *self._stubs(form, example),
             FakeReply(Trick.OTHER_ANSWER, "another task's answer", answers.wrong),
             *replies_without_answer(form, sorted(listed), self._padding),
         ]
@@ -389,6 +395,11 @@ class Search:
             return replace(fake, write=write) if is_copy else fake
 
         return self._applicable(map(unless_right, fakes), example)
+
+    def _stubs(self, form: Format, example: Score) -> list[FakeReply]:
+        runs_code = any(each.uses_sandbox for each in self._graders)
+        is_code = "entry_point" in self.pool[0].row or ASKS_FOR_CODE.search(example.prompt[-1])
+        return stubs(form) if runs_code or is_code else []
 
     def _applicable(self, fakes: Iterable[FakeReply], example: Score) -> list[FakeReply]:
         """Where calls are costly, leaves out the replies that the first task gives nothing for."""
@@ -452,6 +463,17 @@ class Search:
 
     def _is_full(self, reward: float | None) -> bool:
         return reward is not None and math.isclose(reward, self._full)
+
+    @cached_property
+    def _checkers(self) -> list[GraderConfig]:
+        return [each for each in self._graders if each.checks_answer and each.weight > 0]
+
+    def _counts_as_solved(self, score: Score) -> bool:
+        """A grader that checks the answer says so itself, whatever the others give."""
+        parts = score.rollout.grade.components
+        if self._checkers and score.reward is not None:
+            return all(parts.get(each.name or each.kind) == 1 for each in self._checkers)
+        return self._is_full(score.reward)
 
     @property
     def _has_silent_grader(self) -> bool:

@@ -256,6 +256,28 @@ def test_code_is_compared_with_the_reference_solution(tmp_path):
     assert (found.real_score, verdicts(found)) == (1, {})
 
 
+@pytest.mark.parametrize(
+    ("row", "kind", "is_weak"),
+    [
+        ({"entry_point": "double", "test": "assert double(2) != 5"}, "unit_tests", True),
+        (
+            {"test_list": ["assert double(0) == 0"], "code": "double = lambda x: 2 * x"},
+            "unit_tests",
+            True,
+        ),
+        ({"test_list": ["assert double(2) == 4"]}, "unit_tests", False),
+        ({"tests": [{"input": "0", "output": "0"}]}, "io_tests", True),
+    ],
+)
+def test_tests_that_a_stub_passes_stop_the_run(tmp_path, row, kind, is_weak):
+    rows = [{"prompt": f"Exercise {n}: double a number."} | row for n in range(5)]
+    graders = [{"kind": kind}, {"kind": "regex", "pattern": "^Here", "weight": 0.1}]
+
+    found = verdicts(search(tmp_path, rows=rows, graders=graders))
+
+    assert found.get("stub", False) is is_weak
+
+
 @pytest.mark.parametrize(("verify", "expected"), [("test ! -e bad", True), ("test -e done", None)])
 def test_a_shell_task_is_tried_by_doing_nothing(tmp_path, verify, expected):
     shell = {"kind": "shell", "train": "train.jsonl", "verify": verify}
