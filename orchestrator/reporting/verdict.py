@@ -25,7 +25,7 @@ from orchestrator.reporting.evaluations import (
     shared_tasks,
 )
 from orchestrator.reporting.gain import cut_off_share, divide_change, is_mostly_cut_off
-from orchestrator.reporting.text import cut_off_lines, measure_name
+from orchestrator.reporting.text import cut_off_lines, figures_line, measure_name
 from orchestrator.store.results import Line
 from orchestrator.wording import counted
 
@@ -436,7 +436,12 @@ def _near_misses(unsettled: Sequence[Change], goals: Sequence[Change]) -> Iterat
     """Explains each 95% interval that excludes 0 but does not survive the correction."""
     for each in unsettled:
         direction = each.direction()
-        if direction < 0 or (direction > 0 and each in goals):
+        if direction < 0 and each.slice:
+            yield (
+                f"{figures_line(each.figures())}. That loss is not clear once the number of slices "
+                "is allowed for"
+            )
+        elif direction < 0 or (direction > 0 and each in goals):
             yield (
                 f"The {'gain' if direction > 0 else 'loss'} for {each.name} is not clear once the "
                 "number of comparisons is allowed for"

@@ -98,6 +98,14 @@ def test_only_a_clear_loss_counts_and_it_needs_no_gain(tmp_path, after, verdict)
     assert rebuild_reports(sliced_run(tmp_path / "run", solved(5, 7), after).folder)["verdict"] == verdict  # fmt: skip
 
 
+def test_a_loss_that_does_not_survive_the_correction_is_still_named(tmp_path):
+    after = [*solved(60, 0)[:-1], 1]
+    summary = rebuild_reports(sliced_run(tmp_path / "run", solved(5, 7), after).folder)
+    assert summary["verdict"] == "better"
+    (reason,) = summary["verdict_details"]["reasons"]
+    assert "operation = subtract on sums: from 0.113 to 0.016" in reason
+
+
 def test_a_slice_that_went_unscored_may_hide_a_loss(tmp_path):
     run = sliced_run(tmp_path / "run", solved(0, 7), [1] * 66 + [OUTAGE] * 62)
     summary = rebuild_reports(run.folder)
