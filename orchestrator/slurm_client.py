@@ -192,7 +192,7 @@ def _live_state(job: dict[str, Any], entry: QueueEntry) -> JobState:
 
 
 def _ended_state(job: dict[str, Any], entry: QueueEntry | None, folder: Path) -> JobState:
-    log = Path(os.path.normpath(folder / job["log"]))
+    log = folder / os.path.normpath(folder / job["log"])  # derived, so that `rlrun ui` confines it
     tail = _tail(log)
     logged = next(
         (state for state, pattern in ENDING_PATTERNS.items() if pattern.search(tail or "")), None

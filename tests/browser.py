@@ -3,6 +3,8 @@
 import os
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -25,18 +27,22 @@ def chromium():
 
 
 @contextmanager
-def opened(browser, file, size=DESKTOP, scheme="light"):
-    """A Playwright page. On leaving, it must have logged nothing, asked for nothing but its own
-    file, opened no dialog, and be no wider than its window."""
-    viewport = dict(zip(("width", "height"), size, strict=True))
-    with browser.new_context(viewport=viewport, color_scheme=scheme, offline=True) as context:
+def opened(browser, address, size=DESKTOP, scheme="light", **options):
+    """A Playwright page, of a file or of a URL on loopback. On leaving, it must have logged nothing,
+    asked for nothing but its own file or server, opened no dialog, and be no wider than its window."""
+    viewport, is_file = dict(zip(("width", "height"), size, strict=True)), isinstance(address, Path)
+    options |= {"viewport": viewport, "color_scheme": scheme, "offline": is_file}
+    with browser.new_context(**options) as context:
         page, complaints, requests = context.new_page(), [], []
         page.on("console", lambda message: complaints.append(message.text))
         page.on("pageerror", lambda error: complaints.append(str(error)))
         page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
         page.on("request", lambda request: requests.append(request.url))
-        page.goto(file.as_uri())
+        page.goto(address.as_uri() if is_file else address)
         yield page
         assert page.evaluate("document.documentElement.scrollWidth") <= size[0]
         assert complaints == [], complaints
-        assert requests == [file.as_uri()], requests
+        if is_file:
+            assert requests == [address.as_uri()], requests
+        else:
+            assert {urlsplit(each)[:2] for each in requests} == {urlsplit(address)[:2]}, requests

@@ -7,11 +7,22 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import config, doctor, launch, play, probe, rollouts, serve_env, status, sweep
+from orchestrator.cli import (
+    config,
+    doctor,
+    launch,
+    play,
+    probe,
+    rollouts,
+    serve_env,
+    status,
+    sweep,
+    ui,
+)
 from orchestrator.cli.output import say
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for module in (config, probe, launch, serve_env, sweep, status, rollouts, play, doctor):
+for module in (config, probe, launch, serve_env, sweep, status, ui, rollouts, play, doctor):
     app.add_typer(module.commands)
 
 

@@ -109,7 +109,11 @@ def _stop_process(folder: RunFolder | SweepFolder, timeout_s: float, at_once: bo
                 "`rlrun stop --now` ends it without a checkpoint"
             )
         time.sleep(POLL_S)
-    if isinstance(folder, RunFolder) and not at_once and folder.lock.try_acquire():
+    if isinstance(folder, RunFolder) and not at_once:
+        try:
+            folder.lock.acquire()  # it waits out a reader that is only asking for the owner
+        except InputError:
+            return True
         if folder.run()["status"] == "running":  # it ended before it could record that itself
             folder.finish("interrupted", "stopped by SIGTERM")
         folder.lock.release()

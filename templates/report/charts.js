@@ -59,10 +59,11 @@ function hideReadings(event, plot) {
   if (!plot.contains(event.relatedTarget)) plot.querySelector(".readout").hidden = true;
 }
 
-function applyLegend(chart, pointedKey) {
-  const off = [...chart.querySelectorAll('.key[aria-pressed="false"]')].map((k) => k.textContent);
+// A legend outside any chart is that of all the charts beside it.
+function applyLegend(legend, pointedKey) {
+  const off = [...legend.querySelectorAll('.key[aria-pressed="false"]')].map((k) => k.textContent);
   const picked = pointedKey?.ariaPressed === "true" ? pointedKey.textContent : null;
-  for (const trace of chart.querySelectorAll(".trace")) {
+  for (const trace of legend.parentElement.querySelectorAll(".trace")) {
     trace.classList.toggle("off", off.includes(trace.dataset.label));
     trace.classList.toggle("faint", picked !== null && trace.dataset.label !== picked);
   }
@@ -80,9 +81,9 @@ listen("pointerdown", ".plot", followPointer);
 listen("keydown", ".plot", followKeys);
 listen("mouseout", ".plot", hideReadings);
 listen("focusout", ".plot", hideReadings);
-listen("pointerover", ".key", (_, key) => applyLegend(key.closest(".chart"), key));
-listen("pointerout", ".key", (_, key) => applyLegend(key.closest(".chart")));
+listen("pointerover", ".key", (_, key) => applyLegend(key.parentElement, key));
+listen("pointerout", ".key", (_, key) => applyLegend(key.parentElement));
 listen("click", ".key", (_, key) => {
   key.ariaPressed = key.ariaPressed !== "true";
-  applyLegend(key.closest(".chart"));
+  applyLegend(key.parentElement);
 });

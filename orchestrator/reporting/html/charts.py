@@ -36,7 +36,7 @@ class Axis:
         """Makes an axis just wide enough for the values, with whole ticks for whole values."""
         values = list(values)
         low, high = min(values, default=0), max(values, default=0)
-        low, high = (low - 1, high + 1) if low == high else (low, high)
+        low, high = (low - bool(low), high + 1) if low == high else (low, high)
         spacing = _round_spacing(high - low)
         return cls(low, high, max(1, spacing) if all(v == int(v) for v in values) else spacing)
 
@@ -116,6 +116,7 @@ class LineChart:
     includes: Sequence[float] = ()
     """Values that the y axis must reach, such as 0."""
     is_percent: bool = False
+    has_legend: bool = True
 
     def __bool__(self) -> bool:
         return any(series.points for series in self.series)

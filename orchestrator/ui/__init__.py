@@ -1,0 +1,1 @@
+"""`rlrun ui`: live pages over a folder of runs and sweeps."""
