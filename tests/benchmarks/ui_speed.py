@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from orchestrator.records import Segment
+from orchestrator.reporting.metrics import PER_ENVIRONMENT
 from orchestrator.store.files import fields_of
 from tests.browser import chromium
 from tests.reporting.synthetic import step_line
@@ -25,6 +26,10 @@ ROLLOUTS, GROUP_SIZE, TRAINING_TASKS = 1_000_000, 8, 10_000
 PROMPT_TOKENS, TOKENS = 50, 56
 EVALUATIONS, HELD_OUT_TASKS = 50, 500
 MOST_OPENING_S, MOST_DELAY_S = 2, 3
+OTHER_METRICS = (
+    "failure_rate", "turns_mean", "tool_calls_mean", "logprob_gap_mean", "entropy", "scoring_seconds", "forward_seconds",
+    "backward_seconds", "optimizer_seconds", "generating_seconds", "publishing_seconds",
+)  # fmt: skip
 PAGES = {
     "the table of runs": "/",
     "the run": "/run/run",
@@ -56,6 +61,8 @@ def generate(path, steps):
         reward, run.steps = 0.2 + 0.6 * step / steps + rng.gauss(0, 0.03), step
         places = (f'"step": {step}, "group": {n}, "task_id": "sum-{(step * groups + n) % TRAINING_TASKS}"' for n in range(groups))  # fmt: skip
         line = step_line(step, rollouts=groups * GROUP_SIZE, reward_mean=reward, grad_norm=rng.lognormvariate(0, 0.5))  # fmt: skip
+        line |= {key: rng.random() / 100 for key in OTHER_METRICS}
+        line["environments"] = {"sums": {key: line[key] for key in PER_ENVIRONMENT}}
         run.write("train/rl", (rng.choice(texts).replace("PLACE", each) for each in places), "metrics.jsonl", line)  # fmt: skip
         if step % (steps // EVALUATIONS) == 0:
             run.evaluate(round(HELD_OUT_TASKS * reward), HELD_OUT_TASKS, grader_scores={})
