@@ -192,7 +192,8 @@ def _live_state(job: dict[str, Any], entry: QueueEntry) -> JobState:
 
 
 def _ended_state(job: dict[str, Any], entry: QueueEntry | None, folder: Path) -> JobState:
-    log = folder / os.path.normpath(folder / job["log"])  # derived, so that `rlrun ui` confines it
+    # It is derived from `folder`, so that `rlrun ui` confines it.
+    log = folder / os.path.normpath(folder.absolute() / job["log"])
     tail = _tail(log)
     logged = next(
         (state for state, pattern in ENDING_PATTERNS.items() if pattern.search(tail or "")), None

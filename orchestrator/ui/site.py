@@ -55,6 +55,8 @@ class Site:
         self._jinja.globals |= {"layout": "layout.html.j2", "is_live": True}
         self._jinja.globals |= {"url": url, "encoded": encoded, "style_classes": style_classes}
         self._jinja.filters["encoded"] = encoded
+        for template in self._jinja.list_templates(["j2"]):  # or the first page would wait for it
+            self._jinja.get_template(template)
         self._salt = secrets.token_hex()
 
     def respond(self, target: str, known_etag: str | None = None) -> Response:
