@@ -1,7 +1,8 @@
-"""Finds the learning rate at which a step moves the policy by a target KL, and judges the config's.
+"""Measures how far a step moves the policy, and reports a rate that wrecks it or leaves it still.
 
-One update gives a direction. The weights are then moved along it by several rates, and each time
-the policy scores replies that the update was not made on.
+One update gives a direction. The weights are then moved along it, and the policy scores replies
+that the update was not made on. No rate is suggested, since the best rates of real tasks give KLs
+that are far apart.
 """
 
 import math
@@ -18,14 +19,12 @@ from orchestrator.training.optimizer import finite_or_none, learning_rate
 from orchestrator.training.trainer import Trainer
 
 KEY = "training.learning_rate"
-TARGET_KL = 0.05
-"""For each token, in one step of a short run."""
-SHORT_RUN_STEPS = 4.0
-"""In steps at the peak rate; ten on a linear schedule come to about this. The KLs of independent
-steps add up, so a longer run divides the same total among its steps."""
+MEASURABLE_KL = 0.05
+"""A step of this size stands out from the rounding of a forward pass, even in bfloat16."""
+NEGLIGIBLE_KL = 1e-4
+"""For all of a stage's steps together. The KLs of independent steps add up."""
 WRECKING_LOSS = 2.0
 """A step wrecks the policy if the logprob of an average token falls by this."""
-TOO_HIGH_FACTOR, TOO_LOW_FACTOR = 10, 30
 LOWEST_USEFUL_RATE = 1e-7
 """Published recipes for language models stay at or above it."""
 
@@ -112,41 +111,27 @@ async def check_learning_rate(
     """Reports a rate that is far off, and returns the figures."""
     rate, (length, share) = training.learning_rate, schedule_factors(training)
     largest = rate * share
-    for_one_step = await search.rate_for(TARGET_KL, largest)
-    if for_one_step and largest < for_one_step:
-        # Measuring so small a step would mostly show the rounding of the forward pass.
-        shift = Shift(TARGET_KL * (largest / for_one_step) ** 2, 0.0)
+    measurable = await search.rate_for(MEASURABLE_KL, largest)
+    if measurable and largest < measurable:
+        shift = Shift(MEASURABLE_KL * (largest / measurable) ** 2, 0.0)
     else:
         shift = await search.shift(largest)
-    target = TARGET_KL * min(1, SHORT_RUN_STEPS / length)
-    best = for_one_step and float(f"{for_one_step * math.sqrt(target / TARGET_KL):.1e}")
 
     is_sampled = stage.resources.stage.samples_rollouts
     evidence = f"At a learning rate of {rate:g}, {_describe(shift, is_sampled)}."
-    advice = f"A rate of {best:g} would suit a run of this length." if best else ""
-    suggested = {KEY: best} if best else {}
-    # Rows that the model did not write may rightly become far more likely in one step.
-    is_far_above = is_sampled and for_one_step and largest > TOO_HIGH_FACTOR * for_one_step
-    if shift.loss >= WRECKING_LOSS or is_far_above:
-        wrecks = shift.loss >= WRECKING_LOSS
-        if wrecks and math.isfinite(shift.loss):
+    advice = f"{KEY} tenfold or more, and probe again. A sweep then finds the best rate."
+    if shift.loss >= WRECKING_LOSS:
+        if math.isfinite(shift.loss):
             evidence += f" The logprob of an average token falls by {shift.loss:.1f}."
-        title = "One step wrecks the policy" if wrecks else "The learning rate is high"
-        fix = advice or f"Lower {KEY}."
-        stage.report("rate_too_high", title, evidence, fix, stops=wrecks, suggested=suggested)
-    elif best and rate * TOO_LOW_FACTOR < best:
+        title = "One step wrecks the policy"
+        stage.report("rate_too_high", title, evidence, f"Lower {advice}", stops=True)
+    elif measurable and shift.kl / share**2 * length < NEGLIGIBLE_KL:
         # A small random model needs far higher rates than the usual ones, which must still run.
-        stops = rate < LOWEST_USEFUL_RATE
-        title = "The policy hardly moves"
-        stage.report("rate_too_low", title, evidence, advice, stops=stops, suggested=suggested)
+        stops, fix = rate < LOWEST_USEFUL_RATE, f"Raise {advice}" if rate else f"Set {KEY} above 0."
+        stage.report("rate_too_low", "The policy hardly moves", evidence, fix, stops=stops)
     else:
-        stage.lines.append(f"{evidence} {advice if is_sampled else ''}".rstrip())
-    return {
-        "learning_rate": rate,
-        "kl": finite_or_none(shift.kl),
-        "target_kl": target,
-        "suggested_learning_rate": best,
-    }
+        stage.lines.append(evidence)
+    return {"learning_rate": rate, "kl": finite_or_none(shift.kl)}
 
 
 def _describe(shift: Shift, is_sampled: bool) -> str:

@@ -18,6 +18,8 @@ from orchestrator.validation.sweeps import read_sweep
 
 SAME_ROLLOUTS = ("seed", "name", "tags", "training", "compute", "topology", "tracking", "algorithm")
 """Trials that differ only in these tables start with the same chances of reward."""
+SAME_UPDATES = ("seed", "name", "tags", "tracking")
+UPDATE_FINDINGS = ("rate_too_high", "rate_too_low", "out_of_memory")
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ class Target:
         }
         if finding.kind == "gameable_reward":  # it does not depend on the model or its sampling
             tables &= {"environment"}
-        is_shared = usable == finding.suggested and tables <= set(SAME_ROLLOUTS)
+        harmless = SAME_UPDATES if finding.kind in UPDATE_FINDINGS else SAME_ROLLOUTS
+        is_shared = usable == finding.suggested and tables <= set(harmless)
         usable = self._without_implied(usable)
         if usable and not self.validate("validate", as_overrides(usable)).config:
             usable = {}

@@ -1,4 +1,4 @@
-"""Takes one trial step with the stage's own trainers, for its memory, its time and a learning rate.
+"""Takes one trial step with the stage's own trainers, for its memory, its time and its KL.
 
 The step runs at a rate of 0. It computes all that a real one does, and leaves its direction in the
 optimizer for `learning_rate.py`. The trainers are then discarded, and nothing is saved.
@@ -94,7 +94,7 @@ async def _try_stage(stage: StageProbe, kind: TrainingStage) -> None:
         if reason := _why_no_rate(stage, context, step, updates):
             stage.not_probed.append(f"The learning rate was not checked, since {reason}.")
             return
-        resources.progress.begin_activity("trying learning rates")
+        resources.progress.begin_activity("measuring the step")
         tokens = stage.scale * MEASURED_TOKENS["gpu" if policy.is_on_gpu else "cpu"]
         search = RateSearch(policy, _thinned(step.held_out, tokens), step.temperature, updates)
         figures |= await check_learning_rate(stage, search, training)

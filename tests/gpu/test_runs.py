@@ -127,7 +127,7 @@ def test_a_probe_measures_the_gpu_and_helps_when_it_is_too_small(gpu, project, o
     trial, findings = probed("training.offload_optimizer=true")
     assert trial["memory_bytes"] == gpu.capacity
     assert 0 < trial["peak_memory_bytes"] < trial["planned_memory_bytes"]
-    assert 1e-4 < trial["suggested_learning_rate"] < 1e-2
+    assert 0.01 < trial["kl"] < 10
     assert not findings.keys() & {"low_memory", "rate_too_high", "rate_too_low"}
 
     def update_in_a_full_gpu(*arguments, update=Worker.update):

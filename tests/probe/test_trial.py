@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from orchestrator.config.training import TrainingConfig
-from orchestrator.probe.learning_rate import TARGET_KL, RateSearch, Shift, schedule_factors
+from orchestrator.probe.learning_rate import RateSearch, Shift, schedule_factors
 from orchestrator.probe.run import probe
 from orchestrator.progress import Progress
 from orchestrator.training.worker import Worker
@@ -36,13 +36,13 @@ def pairs(project):
     return write_lines(project.folder / "pairs.jsonl", rows)
 
 
-@pytest.mark.parametrize("overrides", [(), LORA], ids=["full", "lora"])
-def test_a_real_step_at_the_suggested_rate_moves_the_policy_by_the_target(project, overrides):
+@pytest.mark.parametrize("overrides", [(f"{RATE}=3e-4",), LORA], ids=["full", "lora"])
+def test_a_real_step_moves_the_policy_by_the_kl_of_the_trial(project, overrides):
     from peft import PeftModel
 
     overrides = (*overrides, "training.steps=1", "rollout.prompts_per_step=6")
     (trial,) = probed(project, *overrides).trials
-    run = project.run(*overrides, f"{RATE}={trial['suggested_learning_rate']}")
+    run = project.run(*overrides)
     before, folder = tiny.model(), run.path / "model"
     is_adapter = (folder / "adapter_config.json").exists()
     after = (
@@ -56,7 +56,7 @@ def test_a_real_step_at_the_suggested_rate_moves_the_policy_by_the_target(projec
         with torch.no_grad():
             p, q = (m(torch.tensor([prompt])).logits[0, -1].log_softmax(0) for m in (before, after))
         kls.append(float(p.exp() @ (p - q)))
-    assert TARGET_KL / 3 < sum(kls) / len(kls) < 3 * TARGET_KL
+    assert trial["kl"] / 3 < sum(kls) / len(kls) < 3 * trial["kl"]
 
 
 @pytest.mark.parametrize(
@@ -69,18 +69,26 @@ def test_a_real_step_at_the_suggested_rate_moves_the_policy_by_the_target(projec
         (1e-6, "rate_too_low", False),
     ],
 )
-def test_a_rate_that_is_far_off_is_a_finding_whose_suggestion_passes(project, rate, kind, stops):
+def test_a_rate_that_is_far_off_is_a_finding(project, rate, kind, stops):
     result = probed(project, f"{RATE}={rate}")
     assert {name: each["stops"] for name, each in result.findings.items()} == {kind: stops}
-    assert not probed(project, f"{RATE}={result.suggested[RATE]}").findings
+    assert RATE not in result.suggested
 
 
-def test_a_longer_run_gets_a_lower_rate_and_takes_longer(project):
-    short, long = (
-        probed(project, f"training={{steps={n}, schedule='constant'}}").trials[0] for n in (4, 400)
-    )
-    assert long["suggested_learning_rate"] == pytest.approx(short["suggested_learning_rate"] / 10)
-    assert long["stage_seconds"] == pytest.approx(400 * long["step_seconds"])
+@pytest.mark.parametrize(
+    ("sweep", "stops"), [("seeds=[0, 1]", True), (f"grid={{'{RATE}'=[3.0, 1e-3]}}", False)]
+)
+def test_one_rate_does_not_stop_a_sweep_over_rates(project, sweep, stops):
+    rate = [f"{RATE}=3"] * stops
+    assert probed(project, *rate, f"sweep={{{sweep}}}").findings["rate_too_high"]["stops"] is stops
+
+
+def test_small_steps_add_up_in_a_long_run(project):
+    assert "rate_too_low" in probed(project, f"{RATE}=5e-6").findings
+    result = probed(project, f"{RATE}=5e-6", "training.steps=4000")
+    assert not result.findings
+    (long,) = result.trials
+    assert long["stage_seconds"] == pytest.approx(4000 * long["step_seconds"])
     assert long["step_seconds"] == long["sampling_seconds"] + long["update_seconds"]
     assert 0 < long["peak_memory_bytes"] < long["memory_bytes"]
 
@@ -133,13 +141,13 @@ def test_each_method_takes_its_own_step(project, override):
     override = override.replace("TEACHER", str(save_teacher(project.folder / "teacher")))
     result = probed(project, override.replace("PAIRS", str(pairs(project))), f"{RATE}=3")
     assert result.findings["rate_too_high"]["stops"]
-    assert 1e-5 < result.suggested[RATE] < 1e-2
+    assert result.trials[0]["kl"] > 2
 
 
 def test_only_a_stage_with_its_own_weights_has_its_rate_judged(project):
     sft = "kind='sft', DEMOS, training={learning_rate=3}"
     result = probed(project, staged(project, sft, "kind='rl', training={learning_rate=3}"))
-    assert [key for key in result.suggested if RATE in key] == [f"stages.0.{RATE}"]
+    assert result.findings["rate_too_high"]["stage"] == "sft"
     assert ["kl" in each for each in result.trials] == [True, False]
     assert "weights that an earlier one will train" in result.left_out
 
@@ -168,5 +176,4 @@ def test_two_ranks_find_what_one_process_does(project, overrides):
     split = "topology={type='single_node_split', cpu_trainers=2}"
     (ranks,) = probed(project, *overrides, split).trials
     assert ranks["kl"] == pytest.approx(alone["kl"], rel=0.01)
-    assert ranks["suggested_learning_rate"] == alone["suggested_learning_rate"]
     assert ranks["peak_memory_bytes"] > alone["peak_memory_bytes"]

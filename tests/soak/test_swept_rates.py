@@ -1,4 +1,4 @@
-"""The learning rate that the probe suggests for a real model is near the best of a sweep."""
+"""The probe raises no alarm at the rate with which a real model does best in a sweep."""
 
 import json
 import shutil
@@ -32,14 +32,12 @@ TASKS = {
 
 
 @pytest.mark.parametrize(("settings", "rates"), TASKS.values(), ids=TASKS)
-def test_the_suggested_rate_is_within_three_times_of_the_best(settings, rates, tmp_path):
+def test_the_best_rate_of_a_sweep_raises_no_alarm(settings, rates, tmp_path):
     config, sweep, folder = tmp_path / "config.toml", tmp_path / "sweep.toml", tmp_path / "sweep"
     config.write_text(tomli_w.dumps(settings))
     grid = {"parallel": 1, "grid": {RATE: rates}}
     sweep.write_text(tomli_w.dumps({"extends": config.name, "sweep": grid}))
 
-    trial = json.loads(rlrun("probe", config, "--json").stdout)["stages"][0]["trial"]
-    print(trial, flush=True)
     result = rlrun("sweep", sweep, "--run-dir", folder)
     assert result.exit_code == 0, result.output
     trials = json.loads((folder / "summary.json").read_text())["trials"]
@@ -49,5 +47,7 @@ def test_the_suggested_rate_is_within_three_times_of_the_best(settings, rates, t
         shutil.rmtree(checkpoints)
 
     best = max(scores, key=scores.get)
-    assert rates[0] < best < rates[-1]
-    assert 1 / 3 <= trial["suggested_learning_rate"] / best <= 3
+    probed = json.loads(rlrun("probe", config, "--json", "--set", f"{RATE}={best}").stdout)
+    print(probed["stages"][0]["trial"])
+    assert scores[best] > 0.8
+    assert not [each for each in probed["findings"] if each["kind"].startswith("rate_")]
