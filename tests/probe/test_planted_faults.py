@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import re
 import textwrap
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from tests.probe import doubling
 from tests.probe.finding_kinds import KINDS
 from tests.project import rlrun, write_lines
 
-pytestmark = pytest.mark.skipif("PLANTED" not in os.environ, reason="the probe is not written yet")
+pytestmark = pytest.mark.slow
 
 TAGGED = {"kind": "regex", "pattern": r"<answer>(\d+)</answer>", "answer": "answer"}
 FORMAT = {"kind": "regex", "name": "format", "pattern": r"<answer>.*</answer>"}
