@@ -19,7 +19,9 @@ from orchestrator.reporting.findings import TRUNCATED_RATE
 from orchestrator.reporting.text import number
 from orchestrator.stages.sft import SftStage
 
-MORE_ROOM, LEAST_ROOM = 4, 128
+MORE_ROOM = 4
+LEAST_ROOM = 128
+"""The replies of an episode share this many tokens, since each turn adds to the probe's time."""
 NEARLY_ALL, FEW = 0.95, 0.25
 MARGIN, ROUND_TO = 1.25, 16
 DEMONSTRATIONS_READ = 32
@@ -36,9 +38,11 @@ async def sample_with_room(stage: StageProbe, sample: Sample) -> None:
     pairs = zip(sample.tasks, sample.groups, strict=True)
     tasks = [task for task, group in pairs if any(each.truncated for each in group.rollouts)]
     limits, total = sample.limits, _longest_possible(stage)
+    episodes = len(sample.groups) * sample.group_size
+    least = LEAST_ROOM * episodes // max(sum(len(r.turns) for r in sample.rollouts), episodes)
     for _ in range(2 if stage.has_own_weights and _is_stuck(stage, sample) else 1):
         now = limits.sampling.max_new_tokens
-        room = min(max(MORE_ROOM * now, LEAST_ROOM), total - _longest_prompt(stage, sample))
+        room = min(max(MORE_ROOM * now, least), total - _longest_prompt(stage, sample))
         if room <= now and total <= limits.max_total_tokens:
             return
         sampling = replace(limits.sampling, max_new_tokens=max(room, now))
@@ -79,11 +83,14 @@ def report_truncation(stage: StageProbe, sample: Sample, may_stop: bool) -> None
     stops = may_stop and stage.has_own_weights and is_cut_short(stage, sample)
     if room and not suggested:
         advice = (
-            "Most do not end with more room either. That is expected if the model continues a "
-            f"text. Otherwise ask for shorter replies, set {sample.table}.stop, or raise {key}."
+            "Most do not end with more room either. That is harmless if the model continues a "
+            "text, or the graders need only a reply's start. If not, ask for shorter replies, set "
+            f"{sample.table}.stop, or raise {key}."
         )
     elif stops or not stage.job.trains:
         advice = f"Raise {key}, or ask for shorter replies."
+    elif room and (mean_reward(room.rollouts) or 0) <= (mean_reward(sample.rollouts) or 0):
+        advice = f"That is harmless if the graders need only a reply's start. If not, raise {key}."
     else:
         advice = f"Raise {key}, or much of what the model learns may only be to end sooner."
     stage.report(

@@ -101,6 +101,7 @@ def test_each_seat_is_compared_with_itself(project):
     assert found.samples[0]["rollouts"] == 2 * 32
     assert found.samples[0]["signal_rate"] > 0
     assert found["evaluations"][0]["samples"] == 2
+    assert found.samples[0]["with_room"]["max_new_tokens"] < 64  # the turns share the room
 
 
 @pytest.mark.soak

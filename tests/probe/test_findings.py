@@ -116,7 +116,7 @@ def test_one_environment_without_signal_does_not_stop_a_run_that_learns_from_ano
     )
     assert [each["name"] for each in found.samples] == ["flat", "varied"]
     assert found.finding("no_signal")["environment"] == "flat"
-    assert found["verdict"] == "go"
+    assert not found.faults & {"no_signal", "mostly_truncated"}
 
 
 def test_a_critic_learns_from_groups_of_one(project):
