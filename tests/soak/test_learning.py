@@ -7,9 +7,9 @@ from statistics import fmean
 import pytest
 
 from orchestrator.bundled import CONFIGS
-from orchestrator.config.loading import load_config
 from orchestrator.data.prompts import prompt_messages
 from orchestrator.reporting.confidence_intervals import paired_interval
+from orchestrator.validation.runner import load_config
 from tests.project import Run, rlrun, write_lines
 from tests.soak.launching import measured_launch
 
