@@ -21,7 +21,7 @@ DEFAULT_HELD_OUT_SHARE = 0.1
 KEY_RANGE = 2**64
 INDEXED_AT_ONCE = 50_000
 NOTHING_TO_HOLD_OUT = (
-    "every row gives the same prompt, so none can be held out; "
+    "there is only one distinct prompt, so none can be held out; "
     "add rows, check `prompt` (for an agent, `task_columns`), or name an `eval` file"
 )
 

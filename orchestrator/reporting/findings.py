@@ -14,7 +14,7 @@ from orchestrator.reporting import advice
 from orchestrator.reporting.evaluations import Evaluation, History
 from orchestrator.reporting.history import StageHistory, stage_histories
 from orchestrator.reporting.metrics import ABSOLUTE_REWARD, reward_key
-from orchestrator.reporting.no_signal import NoSignal
+from orchestrator.reporting.no_signal import NEARLY_ALL, NoSignal
 from orchestrator.reporting.text import dropped_settings_note, finding_line, interval
 from orchestrator.reporting.verdict import has_measure
 from orchestrator.store.results import Line, ResultFiles
@@ -37,6 +37,11 @@ ALARMING_STALE_MEAN_GAP = 0.5
 FEWEST_STEPS_PER_THIRD, STANDARD_ERRORS = 3, 3
 FEWEST_SOLVED_STEPS = 3
 UNREADABLE_RATE = 0.5
+SOLVED = "Nothing left to learn"
+WHEN_SOLVED = (
+    "If that is the best reward there is, train for fewer steps, or use harder tasks. If not, "
+    "add easier tasks or partial credit. Read some replies, to see that no grader was gamed."
+)
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,15 @@ class StepWindow:
         tables = [own.get(f"{name}@{stage}", own.get(name, {})) for name in names]
         return fmean([sum(w for w in t.values() if w > 0) or 1.0 for t in tables] or [1.0])
 
+    @property
+    def has_learned_all(self) -> bool:
+        """Whether the reward has risen to nearly the full one, and none is seen to exceed that."""
+        full, key = self.full_reward, reward_key(self.steps[-1])
+        if not _mean(self.first_steps, key) < NEARLY_ALL * full <= self.mean(key):
+            return False
+        seen = [r for line in (*self.first_steps, self.steps[-1]) for r in self.rollouts(line)]
+        return max(Group(seen).rewards, default=math.inf) <= full
+
     def finding(self, kind: str, title: str, evidence: str, advice: str) -> Finding:
         first, last = self.steps[0], self.steps[-1]
         span = (
@@ -103,7 +117,12 @@ def no_signal(window: StepWindow) -> Finding | None:
             "If a group's replies are alike, raise rollout.temperature. If they differ, make the "
             "rubric or the function tell them apart.",
         )
-    return solved(window) or window.finding(
+    if found := solved(window):
+        return found
+    if window.has_learned_all:
+        evidence = f"the mean reward had risen to {reward:.3f}, and {rate:.0%} of the groups "
+        return window.finding("solved", SOLVED, f"{evidence}gave no signal.", WHEN_SOLVED)
+    return window.finding(
         "no_signal",
         "No learning signal",
         f"{rate:.0%} of the groups gave no signal: all their rollouts got the same reward, which "
@@ -132,17 +151,18 @@ def solved(window: StepWindow) -> Finding | None:
         return None
     return StepWindow(found.steps, window.first_steps, results).finding(
         "solved",
-        "Nothing left to learn",
+        SOLVED,
         f"no group gave any signal. The mean reward had risen to {found.reward:.3f}, at or near "
         "the best that the stage has seen, so the stage was not stopped.",
-        "If that is the best reward there is, train for fewer steps, or use harder tasks. If not, "
-        "add easier tasks or partial credit. Read some replies, to see that no grader was gamed.",
+        WHEN_SOLVED,
     )
 
 
 def entropy_collapse(window: StepWindow) -> Finding | None:
     entropy, at_first = window.mean("entropy"), _mean(window.first_steps, "entropy")
     if not (entropy < COLLAPSED_ENTROPY and entropy < COLLAPSED_SHARE * at_first):
+        return None
+    if window.has_learned_all:  # a model that knows each answer has no need to explore
         return None
     return window.finding(
         "entropy_collapse",

@@ -111,6 +111,19 @@ def test_a_bad_start_that_was_overcome_is_told_only_while_it_lasts(run, warnings
     assert kinds(run) == []
 
 
+@pytest.mark.parametrize(
+    ("first", "last", "expected"),
+    [
+        (0.25, 1.0, ["solved"]),
+        (0.25, 0.5, ["no_signal", "entropy_collapse"]),
+        (1.0, 1.0, ["no_signal", "entropy_collapse"]),
+    ],
+)
+def test_a_task_that_has_been_learned_is_no_collapse(run, first, last, expected):
+    run.train(10, reward_mean=first).train(5, reward_mean=last, entropy=0.01, no_signal_rate=0.94)
+    assert kinds(run) == expected
+
+
 def test_entropy_that_was_always_low_has_not_collapsed(run):
     assert kinds(run.train(12, entropy=0.01)) == []
 

@@ -63,9 +63,7 @@ def test_the_quickstart_teaches_a_skill(seed, base_with_more_room, tmp_path):
     assert summary["verdict"] == "better"
     assert [each["is_worse"] for each in summary["slices"]] == [False] * 3
     assert summary["gain_sources"]["wrong"] >= 0.9 * summary["improvement"]["delta"]
-    # The task is mastered a few steps before the end, and these three all follow from that.
-    kinds = {each["kind"] for each in summary["findings"]}
-    assert kinds <= {"solved", "no_signal", "entropy_collapse"}
+    assert {each["kind"] for each in summary["findings"]} <= {"solved"}
     assert peak < 4e9
 
 
