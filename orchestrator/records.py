@@ -443,6 +443,11 @@ class Rollout:
         )
 
     @property
+    def forfeits_gains(self) -> bool:
+        """Whether only the penalties among its scores count, since its thinking never ended."""
+        return self.turns[-1].has_unfinished_thinking
+
+    @property
     def has_no_answer(self) -> bool:
         """Whether no grader could have read it: it is empty, or all its calls are malformed."""
         if self.completion and self.completion.strip():

@@ -65,6 +65,5 @@ def _grader_scores(group: Sequence[Rollout], grader: str, weight: float) -> Scor
     for position, rollout in enumerate(group):
         if (score := rollout.grade.components.get(grader)) is not None:
             score = score if weight > 0 else -score
-            is_unfinished = rollout.turns[-1].has_unfinished_thinking
-            scores[position] = min(score, 0.0) if is_unfinished else score
+            scores[position] = min(score, 0.0) if rollout.forfeits_gains else score
     return scores

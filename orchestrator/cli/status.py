@@ -68,7 +68,7 @@ def _cells(run: Status) -> tuple[str, ...]:
 def _verdict(run: Status) -> str:
     """Formats the verdict with a brief list of its exceptions."""
     if not (verdict := run.get("verdict")):
-        return "-"
+        return "control" if run.get("control") else "-"
     worse = run["verdict_details"]["worse"] if verdict == "mixed" else []
     notes = [f"{measure_name(each)} got worse" for each in worse]
     notes += run["verdict_details"]["qualifiers"]
@@ -78,7 +78,8 @@ def _verdict(run: Status) -> str:
         notes.append(f"{failures:,} failed")
     if overlap := sum(each["overlap"] for each in run["improvements"]):
         notes.append(f"{counted(overlap, 'task')} also trained on")
-    return f"{verdict} ({'; '.join(notes)})" if notes else str(verdict)
+    label = "control: " * bool(run["control"]) + str(verdict)
+    return f"{label} ({'; '.join(notes)})" if notes else label
 
 
 def _steps(run: Status) -> str:

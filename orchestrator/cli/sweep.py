@@ -95,13 +95,11 @@ def _run_sweep(config: Path, overrides: list[str], run_dir: Path | None, as_json
 
 
 def show_sweep(summary: dict[str, Any], page: Path) -> None:
-    from orchestrator.reporting.comparison_text import comparison_table, sweep_lines
+    from orchestrator.reporting.comparison_text import comparison_table, control_table, sweep_lines
 
-    ranking = (
-        [*columns(comparison_table(summary["ranking"][:MAX_ROWS])), ""]
-        if summary["ranking"]
-        else []
-    )
+    rows = summary["ranking"][:MAX_ROWS]
+    tables = (comparison_table(rows), control_table(rows)) if rows else ()
+    ranking = [line for table in tables if table for line in (*columns(table), "")]
     say("\n".join([*ranking, *sweep_lines(summary), f"Report: {page}"]))
 
 

@@ -153,6 +153,9 @@ class AlgorithmConfig(Section):
     mask_truncated: bool = False
     """Leaves rollouts that hit a token limit out of the loss. They still count in their group's
     baseline."""
+    shuffle_rewards: bool = False
+    """Makes the run a control: training sees the rewards shuffled within each group, so it has no
+    reward to follow. Saved rollouts, curves and evaluations keep the true rewards."""
 
     @property
     def preset(self) -> dict[str, Any]:

@@ -44,6 +44,13 @@ class ResolvedStage:
         return self.spec.samples_rollouts and has_tasks and not self.settings.topology.is_remote
 
     @property
+    def is_control(self) -> bool:
+        """Whether it trains on shuffled rewards."""
+        spec, settings = self.spec, self.settings
+        has_rewards = spec.samples_rollouts and spec.trains_on_rewards(settings)
+        return has_rewards and settings.algorithm.shuffle_rewards
+
+    @property
     def grades(self) -> bool:
         """Whether its own job runs graders, apart from the evaluations before and after it."""
         return self.spec.samples_tasks or bool(

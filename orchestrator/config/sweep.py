@@ -125,6 +125,9 @@ class SweepConfig(Section):
     """A combination is skipped if it has all the values in one of these tables."""
     seeds: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] | None = None
     """Every setting is run with each of these seeds. Default: the config's `seed`."""
+    control: bool = False
+    """Also runs each trial with `algorithm.shuffle_rewards`, and compares each setting with that
+    control. It doubles the training. A control is never ranked."""
     search: Search | None = None
     objective: Objective = empty_table()
     early_stopping: EarlyStopping | None = None

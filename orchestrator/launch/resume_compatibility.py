@@ -266,6 +266,8 @@ def _changed_fixed_keys(old: ResolvedStage, new: ResolvedStage) -> Iterator[str]
         for key in keys_with(Trait.FIXED_ONCE_BEGUN, type(now)):
             if was.model_dump().get(key) != now.model_dump().get(key):
                 yield prefix + key
+    if old.is_control != new.is_control:  # it would be neither a control nor a real run
+        yield "algorithm.shuffle_rewards"
     was_critic, critic = old.settings.algorithm.critic, new.settings.algorithm.critic
     if new.spec.samples_rollouts and bool(was_critic) != bool(critic):
         yield "algorithm.name"  # its checkpoints hold a critic, or lack one

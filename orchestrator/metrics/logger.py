@@ -48,11 +48,14 @@ class StepLogger:
         rollout: RolloutConfig,
         steps: int,
         curves: Iterable[Curve] = (),
+        is_control: bool = False,
     ) -> None:
         self._shown = [curve for curve in curves if curve.in_progress]
         self._stage, self._results, self._progress = stage, folder.results, progress
         self._monitor = DivergenceMonitor(rollout, steps, folder.results.metrics(stage))
-        self._no_signal = NoSignalMonitor(rollout.max_no_signal_steps, stage, folder.results)
+        self._no_signal = NoSignalMonitor(
+            rollout.max_no_signal_steps, stage, folder.results, is_control
+        )
         self._has_curriculum = rollout.curriculum
         self._findings = FindingMonitor(folder, stage)
         self._last_line: Line = {}
@@ -154,9 +157,13 @@ def _loss_summary(line: Line) -> str:
 class NoSignalMonitor:
     """Stops a stage that has had no signal for `limit` steps in a row, unless it has learned to
     solve its tasks, or its self-play has settled. The count is in each line of the metrics, and so
-    survives a resume."""
+    survives a resume.
 
-    def __init__(self, limit: int, stage: str, results: ResultFiles) -> None:
+    A control is stopped only if it never had signal, as the real run then is. If it has drifted to
+    where it has none, that is its result, and it must reach its evaluation."""
+
+    def __init__(self, limit: int, stage: str, results: ResultFiles, is_control: bool) -> None:
+        self._is_control = is_control
         self._limit, self._stage, self._results = limit, stage, results
         lines = results.metrics(stage)
         self._steps: int = lines[-1].get("no_signal_steps", 0) if lines else 0
@@ -178,7 +185,8 @@ class NoSignalMonitor:
         if not self._limit or self._steps < self._due_at:
             return
         found = NoSignal(self._results.metrics(self._stage), self._results)
-        if found.is_solved or found.is_settled:
+        has_drifted = self._is_control and found.steps[0]["step"] > 1
+        if has_drifted or found.is_solved or found.is_settled:
             self._due_at = self._steps + self._limit
             return
         summary = (

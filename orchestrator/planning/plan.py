@@ -49,6 +49,7 @@ class StageOutline:
     produces: Product | None
     curves: tuple[Curve, ...] = ()
     figures: tuple[Figure, ...] = ()
+    is_control: bool = False
 
 
 @dataclass(frozen=True)

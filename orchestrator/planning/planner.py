@@ -42,7 +42,13 @@ def make_plan(config: Config, inputs: PlanInputs, trains: bool) -> Plan:
     names = result_set_names(config)
     outlines = (
         StageOutline(
-            s.name, s.spec.kind, names[s.name], s.spec.produces, s.spec.curves, s.spec.figures
+            s.name,
+            s.spec.kind,
+            names[s.name],
+            s.spec.produces,
+            s.spec.curves,
+            s.spec.figures,
+            s.is_control,
         )
         for s in config.resolved_stages
     )
@@ -142,6 +148,7 @@ class _JobList:
         settings, lora = stage.settings, stage.settings.model.lora
         adapter = "a QLoRA adapter" if settings.model.quantization else "a LoRA adapter"
         description = stage.spec.describe(settings, adapter if lora else "all weights")
+        description += ", with shuffled rewards" * stage.is_control
         own = self._set_names[stage.name] if stage.trains_policy else {}
         sets = {k: v for k, v in own.items() if self._have_run(_graded_by(stage, [k]))}
         if settings.evaluation.every:

@@ -16,6 +16,7 @@ from orchestrator.errors import did_you_mean
 
 RANGE_KEYS = ("low", "high", "log")
 SEED = "seed"
+SHUFFLE = "algorithm.shuffle_rewards"
 
 
 MAX_NAME = 120
@@ -50,6 +51,7 @@ class SweepSpace:
     seeds: SweepAxis | None
     exclusions: list[list[SweepAxis]]
     """Combinations to leave out. Each axis here has a single value in `values`."""
+    has_control: bool = False
 
     @property
     def axes(self) -> list[SweepAxis]:
@@ -67,7 +69,7 @@ def read_sweep_space(sweep: SweepConfig, written: dict[str, Any]) -> SweepSpace:
     dimensions = [[axis] for axis in grid] + [axes for axes in zipped if axes]
     keys = {axis.key for axes in dimensions for axis in axes}
     exclusions = [list(_axes(table, at, keys)) for at, table in _tables(written, "exclude")]
-    return SweepSpace(dimensions, ranges, seeds, exclusions)
+    return SweepSpace(dimensions, ranges, seeds, exclusions, sweep.control)
 
 
 def _tables(written: dict[str, Any], name: str) -> list[tuple[Parts, dict[str, Any]]]:
@@ -123,7 +125,7 @@ def _range_problem(bounds: dict[str, Any]) -> str | None:
 
 
 def _shape_issues(space: SweepSpace, sweep: SweepConfig) -> Iterator[Issue]:
-    if not space.axes:
+    if not space.axes and not space.has_control:
         yield Issue("sweep", "varies nothing; add `seeds`, [sweep.grid] or [sweep.search.ranges]")
     elif sweep.search and not space.ranges:
         yield Issue("sweep.search", "has nothing to search; add [sweep.search.ranges]")
@@ -146,6 +148,7 @@ def _shape_issues(space: SweepSpace, sweep: SweepConfig) -> Iterator[Issue]:
     sizes = [len(axes[0].values) for axes in space.dimensions]
     sizes += [sweep.search.trials] if sweep.search else []
     sizes += [len(space.seeds.values)] if space.seeds else []
+    sizes += [2] * space.has_control
     if (count := math.prod(sizes)) > MAX_TRIALS:
         yield Issue(
             "sweep",
@@ -183,6 +186,8 @@ class Trial:
     setting: str
     """The name without the seed."""
     overrides: Setting
+    control_of: str | None = None
+    """For a control, the name of the real trial."""
 
 
 def grid_settings(space: SweepSpace) -> Iterator[Setting]:
@@ -212,10 +217,16 @@ def trials_of(settings: Iterable[Setting], space: SweepSpace) -> list[Trial]:
         if not any(
             all(canonical_json(overrides[k]) == v for k, v in x.items()) for x in exclusions
         ):
-            name = _trial_name(setting, labels)
-            whole = ",".join(filter(None, (name, _trial_name(seed, labels))))
-            trials.append(Trial(whole, name or "base", overrides))
+            name, ending = _trial_name(setting, labels), _trial_name(seed, labels)
+            trials.append(real := Trial(_joined(name, ending), _joined(name), overrides))
+            if space.has_control:
+                names = _joined(name, "control", ending), _joined(name, "control")
+                trials.append(Trial(*names, overrides | {SHUFFLE: True}, real.name))
     return trials
+
+
+def _joined(*parts: str) -> str:
+    return ",".join(filter(None, parts)) or "base"
 
 
 def _labels(keys: list[str]) -> dict[str, str]:

@@ -44,7 +44,7 @@ class Target:
             own = (ParsedOverride(k, v, places[k]) for k, v in trial.overrides.items())
             return cls(source, [*overrides, "sweep=", *own], trial.name)
 
-        first, *others = sweep.first_trials()
+        first, *others = (each for each in sweep.first_trials() if not each.control_of)
         values, swept = of(first).values(), {split_key(key) for key in places}
         for key, value in first.overrides.items():
             if other := next((each for each in others if each.overrides[key] != value), None):

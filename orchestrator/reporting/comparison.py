@@ -241,7 +241,7 @@ def compare_settings(
     """
     count = len(settings)
     pairs = math.comb(count, 2) if is_ranking else count - 1
-    rows = [_row(setting) for setting in settings]
+    rows = [setting_row(setting) for setting in settings]
     for row, other in zip(rows[1:], settings[1:], strict=True):
         baseline = settings[0]
         row["difference"] = {"against": baseline.name, "paired": False, "slices": []}
@@ -306,7 +306,7 @@ def _other_changes(baseline: Setting, other: Setting, are_goals: bool) -> Iterat
             yield from changes_on(name, histories[:split], histories[split:], are_goals, metric)
 
 
-def _row(setting: Setting) -> dict[str, Any]:
+def setting_row(setting: Setting) -> dict[str, Any]:
     mean, ci95 = mean_over_seeds(setting.task_scores)
     first, evaluations = setting.task_scores[0], setting.evaluations
     worst = max(evaluations, key=lambda each: each["failures"], default={})
@@ -331,6 +331,7 @@ def _row(setting: Setting) -> dict[str, Any]:
         },
         "step": min(max(run.scores_by_step) for run in setting.runs),
         "flaws": setting.flaws,
+        "is_control": any(stage.is_control for stage in setting.runs[0].stages.values()),
         "difference": None,
     }
 

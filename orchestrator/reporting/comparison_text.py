@@ -13,6 +13,7 @@ from orchestrator.reporting.text import (
     dropped_settings_note,
     figures_line,
     interval,
+    listed,
     measure_name,
     measure_names,
     metric_words,
@@ -24,6 +25,7 @@ from orchestrator.reporting.verdict import NO_CLEAR_CHANGE
 from orchestrator.wording import counted
 
 MAX_NAMED = 3
+CONTROL = "a control, trained on shuffled rewards"
 RELATIONS = {
     "better": "better than",
     "worse": "worse than",
@@ -50,11 +52,12 @@ def sweep_lines(summary: dict[str, Any]) -> list[str]:
         return [": ".join(["No trial has finished with a score", *islice(errors, 1)]), trial_counts]
     if not (best := summary["best"]):
         unlike = "The settings were not measured alike, so they are not ranked"
-        return [unlike, *caveat_lines(ranking), trial_counts]
+        return [unlike, *_control_lines(summary), *caveat_lines(ranking), trial_counts]
     lines = [
         f"Best: {best['name']}, with {objective_label(summary['objective'])} {_estimate(best)} "
         f"over {counted(len(best['trials']), 'seed')}",
         *_training_lines(summary),
+        *_control_lines(summary),
     ]
     if tied := best["tied_with"]:
         more = f" and {len(tied) - MAX_NAMED:,} more" * (len(tied) > MAX_NAMED)
@@ -95,6 +98,64 @@ def _training_lines(summary: dict[str, Any]) -> list[str]:
         f"Against the model before training, its verdict is {verdict}{names}",
         *details["reasons"],
     ]
+
+
+def _control_lines(summary: dict[str, Any]) -> list[str]:
+    """Compares the first setting with its control. The table has the others."""
+    row = summary["ranking"][0]
+    if not any(trial["control_of"] in row["trials"] for trial in summary["trials"]):
+        return []
+    if not (control := row["control"]):
+        return [f"No control of {row['name']} has finished with a score"]
+    change = control["difference"]
+    return [
+        f"With shuffled rewards, the control of {row['name']} has {_estimate(control)}. The real "
+        f"setting differs from it by {number(change['delta'], '+.3f')} "
+        f"(95% interval {interval(change['ci95'], '+.3f')}), paired by task",
+        control_meaning(control),
+        *(f"Note, for {control['name']}: {each}" for each in caveats(control) if each != CONTROL),
+    ]
+
+
+def control_meaning(control: Row) -> str:
+    """Says what a setting's difference from its control shows."""
+    change, gain = control["difference"], control["gain"]
+    if change["delta"] is None:
+        return "The two cannot be compared"
+    gained = f"The control gained too ({number(gain['delta'], '+.3f')})"
+    causes = "Training can move a model towards a format, a length or its own likeliest answers"
+    if stages := control["unshuffled_stages"]:
+        causes = f"The control also had {listed(stages)}, where nothing is shuffled"
+    if change["verdict"] == "worse":
+        return "The control did better, so following this reward does harm by this measure"
+    if change["verdict"] == "better" and gain["is_clear"]:
+        return f"{gained}, so only the difference can be credited to the reward. {causes}"
+    if change["verdict"] == "better" and control["real_gain"]["is_clear"]:
+        return "The real setting is clearly ahead, so its gain comes from following the reward"
+    if change["verdict"] == "better":
+        return "The real setting is clearly ahead, but has no clear gain over its own start"
+    if gain["is_clear"]:
+        return (
+            "The control gained as much, as far as these runs can tell, so the gain cannot be "
+            f"credited to the reward: it also comes when rewards are handed out at random. {causes}"
+        )
+    if control["real_gain"]["is_clear"]:
+        return (
+            "The control may have gained as much, so the gain cannot yet be credited to the "
+            "reward. More tasks or seeds would tell"
+        )
+    return "Neither clearly gained, and they cannot be told apart"
+
+
+def control_table(rows: list[Row]) -> list[tuple[str, ...]]:
+    """The settings that have a control. It is empty if none has."""
+    cells: list[tuple[str, ...]] = []
+    for row in (each for each in rows if each["control"]):
+        change, means = row["control"]["difference"], (row["mean"], row["control"]["mean"])
+        difference = number(change["delta"], "+.3f"), interval(change["ci95"], "+.3f")
+        cells.append((row["name"], *map(number, means), *difference, change["verdict"]))
+    heading = ("SETTING", "MEAN", "ITS CONTROL", "DIFFERENCE", "95% INTERVAL", "AGAINST IT")
+    return [heading, *cells] if cells else []
 
 
 def comparison_lines(comparison: dict[str, Any]) -> list[str]:
@@ -148,6 +209,7 @@ def own_caveats(row: Row) -> list[str]:
     errors, failures, overlap = row["errors"], row["failures"], row["overlap"]
     unshared = row["tasks_left_out"] - overlap
     notes = {
+        CONTROL: row["is_control"],
         f"{counted(errors, 'rollout')} unscored, so its interval is the worst case": errors,
         f"{failures:,} of its replies failed{cause_note(row)}": failures,
         f"scored without the {counted(overlap, 'task')} also trained on": overlap and unshared >= 0,

@@ -43,6 +43,8 @@ class StageHistory:
     curves: Sequence[Curve] = ()
     """Those of its own that some step has."""
     figures: Sequence[Figure] = ()
+    is_control: bool = False
+    """Whether it trains on shuffled rewards."""
 
     @cached_property
     def held_out(self) -> StageFigures:
@@ -146,6 +148,7 @@ def stage_histories(folder: RunFolder) -> dict[str, StageHistory]:
             produces,
             curves,
             figures,
+            stage.get("is_control", False),
         )
         first, start = last, last if own and is_evaluated else start
     return histories

@@ -56,6 +56,7 @@ def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
     # The cause of a failure may quote a path, or a reply.
     no_cause: Evaluation = {"failure_cause": None}
     measured = by_set(each | no_cause for each in read_evaluations(folder) if each["step"] <= step)
+    control = {"control": [each.name for each in lineage if each.is_control]}
     return _template("model-card.md.j2").render(
         config=config,
         is_on_hub=not base.is_absolute(),
@@ -63,7 +64,7 @@ def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
         version=folder.run()["versions"].get("rlrun", ""),
         is_reward_model=is_reward_model,
         stages=[(config.stage_named(each.name), each) for each in lineage],
-        results=_card_results(measured, step) or on_rows,
+        results=[*wording.control_lines(control), *(_card_results(measured, step) or on_rows)],
     )
 
 

@@ -112,7 +112,8 @@ def _outcome(
     if not outcome["verdict"] and (stage := final_stage(stages.values())):
         outcome = stage.rows_outcome()
     first_failed = min(gates, key=lambda gate: gate["passed"], default=None)
-    return outcome | {"gate": first_failed, "gates": gates}
+    control = [stage.name for stage in stages.values() if stage.is_control]
+    return outcome | {"control": control, "gate": first_failed, "gates": gates}
 
 
 def statuses_under(parent: Path) -> list[dict[str, Any]]:

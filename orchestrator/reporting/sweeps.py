@@ -16,6 +16,7 @@ from orchestrator.reporting.comparison import (
     on_shared_tasks,
     why_no_score,
 )
+from orchestrator.reporting.control import compare_with_control
 from orchestrator.reporting.evaluations import TaskScores, mean_of_models
 from orchestrator.reporting.figures import figures_verdict
 from orchestrator.reporting.history import final_stage
@@ -62,23 +63,36 @@ def ranked_settings(folder: SweepFolder) -> list[Setting]:
     """Ranks the settings by their score in the worst case for unscored rollouts.
 
     A setting with a flaw, such as a lost seed, comes last, because its remaining runs may flatter
-    it. Settings that were measured differently are not sorted.
+    it. Settings that were measured differently are not sorted. Controls are left out.
     """
-    record, settings = folder.record(), []
-    objective = Objective(**record["objective"])
-    members: dict[str, list[ComparedRun]] = defaultdict(list)
-    for trial in record["trials"]:
-        name = trial["name"]
-        members[trial["setting"]].append(ComparedRun(name, folder.trial(name), objective))
-    for name, runs in members.items():
-        if done := [run for run in runs if run.is_finished and run.scores_by_step]:
-            settings.append(Setting(name, done, lost_seeds=len(runs) - len(done)))
+    settings = _finished_settings(folder, are_controls=False)
     settings = on_shared_tasks(sorted(settings, key=lambda each: bool(each.flaws)))
     if not can_rank(settings):
         return settings
     others = [each for each in settings if each.mismatch]
     alike = (each for each in settings if not each.mismatch)
     return [*sorted(alike, key=lambda each: (bool(each.flaws), -each.worst_case_score)), *others]
+
+
+def _finished_settings(folder: SweepFolder, are_controls: bool) -> list[Setting]:
+    record, settings = folder.record(), []
+    objective = Objective(**record["objective"])
+    members: dict[str, list[ComparedRun]] = defaultdict(list)
+    for trial in (t for t in record["trials"] if bool(t.get("control_of")) == are_controls):
+        name = trial["name"]
+        members[trial["setting"]].append(ComparedRun(name, folder.trial(name), objective))
+    for name, runs in members.items():
+        if done := [run for run in runs if run.is_finished and run.scores_by_step]:
+            settings.append(Setting(name, done, lost_seeds=len(runs) - len(done)))
+    return settings
+
+
+def _controls(folder: SweepFolder) -> dict[str, Setting]:
+    """The controls that have a score, by the name of their real setting."""
+    trials = folder.record()["trials"]
+    settings = {trial["name"]: trial["setting"] for trial in trials}
+    real = {t["setting"]: settings[t["control_of"]] for t in trials if t.get("control_of")}
+    return {real[each.name]: each for each in _finished_settings(folder, are_controls=True)}
 
 
 def can_rank(settings: list[Setting]) -> bool:
@@ -100,14 +114,20 @@ def confirmation_score(folder: SweepFolder, run: ComparedRun) -> TaskScores | No
 
 
 def summarize_sweep(folder: SweepFolder) -> tuple[dict[str, Any], list[Setting]]:
+    """Also returns the ranked settings, followed by their controls."""
     record, settings = folder.record(), ranked_settings(folder)
     objective = Objective(**record["objective"])
     trials = [_trial(folder, trial, objective) for trial in record["trials"]]
-    overrides = {trial["setting"]: trial["overrides"] for trial in trials}
+    overrides = {
+        trial["setting"]: trial["overrides"] for trial in trials if not trial["control_of"]
+    }
+    controls = _controls(folder)
     ranking, is_ranked = compare_settings(settings, is_ranking=True), can_rank(settings)
     for rank, (row, setting) in enumerate(zip(ranking, settings, strict=True), start=1):
         own = {key: value for key, value in overrides[row["name"]].items() if key != "seed"}
         row |= {"rank": rank if is_ranked and not setting.mismatch else None, "overrides": own}
+        control = controls.get(setting.name)
+        row["control"] = control and compare_with_control(setting, control, len(settings))
     summary = {
         "name": record["name"],
         "status": folder.status(),
@@ -119,7 +139,7 @@ def summarize_sweep(folder: SweepFolder) -> tuple[dict[str, Any], list[Setting]]
         "ranking": ranking,
         "trials": trials,
     }
-    return summary, settings
+    return summary, [*settings, *(controls[s.name] for s in settings if s.name in controls)]
 
 
 def _against_start(setting: Setting) -> dict[str, Any]:
@@ -139,6 +159,7 @@ def _trial(folder: SweepFolder, trial: dict[str, Any], objective: Objective) -> 
     if status == "succeeded" and last is None:
         error = f"it {why_no_score(run)}"
     return {key: trial[key] for key in ("name", "setting", "overrides")} | {
+        "control_of": trial.get("control_of"),
         "status": status,
         "value": last and last.value,
         "errors": last and last.unscored,
@@ -152,7 +173,9 @@ def _trial(folder: SweepFolder, trial: dict[str, Any], objective: Objective) -> 
 def _status(folder: SweepFolder, trial: dict[str, Any]) -> str:
     run = folder.trial(trial["name"])
     if not run.exists():
-        return "refused" if trial["refusal"] else "pending"
+        return (
+            "refused" if trial["refusal"] else "stopped early" if trial["stopped_at"] else "pending"
+        )
     status = run.status()
     return "stopped early" if trial["stopped_at"] and status != "succeeded" else status
 

@@ -90,6 +90,23 @@ def cause_note(result: dict[str, Any]) -> str:
 
 def headline(result: dict[str, Any]) -> str:
     """States the verdict of a run or a stage in one line."""
+    line = _verdict_words(result)
+    if result.get("control"):
+        return f"Control with shuffled rewards: {line[0].lower()}{line[1:]}"
+    return line
+
+
+def control_lines(result: dict[str, Any]) -> list[str]:
+    if not (stages := result.get("control")):
+        return []
+    return [
+        f"This run is a control: in {listed(stages)}, training saw the rewards shuffled within "
+        "each group, so no change comes from following them. Its scores and rollouts have the "
+        "true rewards"
+    ]
+
+
+def _verdict_words(result: dict[str, Any]) -> str:
     verdict, details = result["verdict"], result["verdict_details"]
     if verdict == "mixed":
         return f"Mixed: {mixed_words(details)}"
@@ -140,13 +157,14 @@ def verdict_lines(result: dict[str, Any]) -> list[str]:
     Only the first line contains the verdict, so that no set's own line can contradict it.
     """
     if not result["verdict"]:
-        return []
+        return control_lines(result)
     changes = result["improvements"]
     lines = [headline(result), *(f"On {each['set']}: {_change_words(each)}" for each in changes)]
     is_of_one_set = len(changes) == 1 and result["verdict"] != "mixed"
     if is_of_one_set and all(each["set"] == changes[0]["set"] for each in _named(result)):
         lines = [f"{lines[0]}: {_change_words(changes[0])}"]
-    return [*lines, *(line for c in changes for line in seat_lines(c)), *exception_lines(result)]
+    lines += [line for change in changes for line in seat_lines(change)]
+    return [*lines, *control_lines(result), *exception_lines(result)]
 
 
 def seat_lines(change: dict[str, Any]) -> list[str]:

@@ -16,6 +16,7 @@ from orchestrator.rollout.curriculum import Curriculum, Draw
 from orchestrator.rollout.episode import EpisodeLimits
 from orchestrator.rollout.overlong_penalty import penalize_overlong
 from orchestrator.rollout.runner import GroupRequest, RolloutRunner
+from orchestrator.rollout.shuffled_rewards import shuffle_rewards
 from orchestrator.seeding import derive_seed
 from orchestrator.wording import counted
 
@@ -58,9 +59,11 @@ class RolloutCollector:
         tasks_drawn: int = 0,
         has_signal: Callable[[Group], bool] | None = None,
         state: dict[str, Any] | None = None,
+        is_control: bool = False,
     ) -> None:
-        """A resumed stage continues from `state`, or else skips the first `tasks_drawn` tasks."""
-        self._stage, self._settings = stage, settings
+        """A resumed stage continues from `state`, or else skips the first `tasks_drawn` tasks. A
+        control's batches have shuffled rewards."""
+        self._stage, self._settings, self._is_control = stage, settings, is_control
         self._runner, self._limits, self._progress = runner, limits, progress
         self._environments = {environment.name: environment for environment in environments}
         self._has_signal = has_signal or (lambda group: group.has_signal)
@@ -113,7 +116,14 @@ class RolloutCollector:
         while len(sampled) < len(draws) and sum(signals) < wanted:
             groups = await self._run(step, draws[len(sampled) :][:wanted], counts)
             sampled += groups
-            signals += map(self._has_signal, groups)
+            signals += map(self._has_signal, self._as_trained_on(groups))
+        rollouts = [rollout for group in sampled for rollout in group.rollouts]
+        # The penalty comes last, since no group must be kept or repeated for its lengths alone.
+        if penalty := algorithm.overlong_penalty:
+            for rollout in rollouts:
+                penalize_overlong(rollout, penalty, self._settings.rollout.max_new_tokens)
+        settle_rollouts(rollouts)
+        sampled = self._as_trained_on(sampled)
         kept = list(compress(sampled, signals))[:wanted] if algorithm.dynamic_sampling else sampled
         if len(kept) < wanted:
             log.warning(
@@ -122,13 +132,13 @@ class RolloutCollector:
                 len(kept),
                 wanted,
             )
-        rollouts = [rollout for group in sampled for rollout in group.rollouts]
-        # The penalty comes last, since no group must be kept or repeated for its lengths alone.
-        if penalty := algorithm.overlong_penalty:
-            for rollout in rollouts:
-                penalize_overlong(rollout, penalty, self._settings.rollout.max_new_tokens)
-        settle_rollouts(rollouts)
         return RolloutBatch(sampled, kept), signals
+
+    def _as_trained_on(self, groups: list[Group]) -> list[Group]:
+        if not self._is_control:
+            return groups
+        has_critic = self._settings.algorithm.critic is not None
+        return [shuffle_rewards(group, has_critic) for group in groups]
 
     async def _run(self, step: int, draws: list[Draw], counts: _DrawCounts) -> list[Group]:
         rollout = self._settings.rollout

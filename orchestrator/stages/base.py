@@ -99,6 +99,7 @@ class TrainingContext:
             self.start.tasks_drawn,
             has_signal,
             self.start.state.get("curriculum"),
+            self.resources.resolved.is_control,
         )
         self.keep_state("curriculum", collector.state)
         return collector

@@ -61,7 +61,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 TEACHER = "teacher"
-REWARD_KEYS = ("advantage", "credit", "overlong_penalty")
+REWARD_KEYS = ("shuffle_rewards", "advantage", "credit", "overlong_penalty")
 """The keys of `[algorithm]` that only say how rewards are used."""
 REPEAT_TOKENS, LOOPING_SHARE = 4, 0.5
 """A reply loops if at least this share of its n-grams of this length repeat an earlier one."""

@@ -22,6 +22,7 @@ from orchestrator.models.profiling import Stopwatch
 from orchestrator.planning.placement import samples_in_driver
 from orchestrator.planning.plan import Job
 from orchestrator.reporting.history import stage_histories
+from orchestrator.rollout.shuffled_rewards import with_true_rewards
 from orchestrator.runtime.signals import uninterrupted
 from orchestrator.seeding import seed_global_generators
 from orchestrator.stages.base import (
@@ -74,7 +75,13 @@ async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
                 sampler = await Sampler.start(policy, start.step, job, resources, stopwatch)
             context = TrainingContext(job, resources, trainers, sampler, start)
             logger = StepLogger(
-                job.name, folder, resources.progress, settings.rollout, training.steps, stage.curves
+                job.name,
+                folder,
+                resources.progress,
+                settings.rollout,
+                training.steps,
+                stage.curves,
+                resources.resolved.is_control,
             )
             with _noting_own_line(stage):
                 async with aclosing(stage.build(context)) as method:
@@ -174,8 +181,9 @@ class _Loop:
         metrics = {**output.metrics, **unset}
         with uninterrupted():
             reached = TrainProgress(step, output.tasks_drawn, self.context.state())
+            groups = with_true_rewards(output.groups)
             line = self.logger.record(
-                step, metrics, output.groups, losses, self.stopwatch, output.has_signal
+                step, metrics, groups, losses, self.stopwatch, output.has_signal
             )
             self.checkpointer.note_step(reached, updates, is_wasted_step(line))
 

@@ -100,6 +100,9 @@ class RlStage(TrainingStage):
         elif settings.rollout.group_size < 2 and settings.rollout.curriculum:
             message = "goes by whether a task's rollouts differ; raise rollout.group_size"
             yield context.error("rollout.curriculum", message, "rollout.group_size")
+        elif settings.rollout.group_size < 2 and context.stage.is_control:
+            message = "must be 2 or more in a control, or a group has no rewards to shuffle"
+            yield context.error("rollout.group_size", message, "algorithm.shuffle_rewards")
         penalty, limit = settings.algorithm.overlong_penalty, settings.rollout.max_new_tokens
         if penalty and penalty.buffer_tokens > limit:
             yield context.error(

@@ -36,7 +36,9 @@ class PreparedSweep:
     @property
     def count(self) -> int:
         search, seeds = self.sweep.config.search, self.sweep.space.seeds
-        return search.trials * len(seeds.values if seeds else [0]) if search else len(self.planned)
+        if not search:
+            return len(self.planned)
+        return search.trials * len(seeds.values if seeds else [0]) * (1 + self.sweep.config.control)
 
     @property
     def any_config(self) -> Config:
@@ -76,7 +78,7 @@ class PreparedSweep:
         if trial.name in self.planned:
             return self.planned[trial.name]
         result = self.sweep.validate_trial(trial, "sweep")
-        if errors := [f for f in trial_issues(self.sweep, result) if f.severity == "error"]:
+        if errors := [f for f in trial_issues(self.sweep, trial, result) if f.severity == "error"]:
             raise ConfigError(map(self.sweep.document.diagnose, errors))
         return _accept(result, trial)
 
@@ -135,5 +137,7 @@ def _accept(result: ValidationResult, trial: Trial) -> tuple[Config, Plan]:
         config.name = f"{config.name[:50]}/{trial.name}"
     for stage in config.stages if config else ():
         if isinstance(stage, ExportStage):
+            if trial.control_of:  # nobody wants its model
+                stage.push_to_hub, stage.private = None, True
             stage.push_apart(trial.name)
     return plan_or_raise(result)

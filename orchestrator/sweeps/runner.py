@@ -157,6 +157,10 @@ class SweepRunner:
         elif folder.exists() and (folder.status() == "succeeded" or trial.name in self._stopped):
             self._curves[trial.name] = self._reader.read(folder)
             log.info("%s: already done", trial.name)
+        elif trial.control_of and (step := self._stopped.get(trial.control_of)):
+            self._stopped[trial.name], self._curves[trial.name] = step, {}
+            self._save()
+            log.info("%s: skipped, since the real trial was stopped early", trial.name)
         else:
             config, plan = self._prepared.plan(trial)
             record_inputs(config, self._inputs)
@@ -193,6 +197,8 @@ class SweepRunner:
                 log.info("%s: %s", name, line)
             for finding in summary["findings"]:
                 log.warning("%s: %s", name, finding_line(finding))
+        elif name in self._stopped and self._trials[name].control_of:
+            log.info("%s: stopped early, with the real trial (%s)", name, done)
         elif name in self._stopped:
             log.info("%s: stopped early, behind at step %d (%s)", name, self._stopped[name], done)
         else:
@@ -206,10 +212,13 @@ class SweepRunner:
         curves = self._curves | {
             name: self._reader.poll(each.folder) for name, each in running.items()
         }
+        curves = {name: own for name, own in curves.items() if not self._trials[name].control_of}
         for name, trial in running.items():
-            setting = self._trials[name].setting
+            setting, real = self._trials[name].setting, self._trials[name].control_of
             others = (c for other, c in curves.items() if self._trials[other].setting != setting)
-            if not trial.is_stopping and (step := losing_step(curves[name], others, rule)):
+            # A control is meant to be behind, and is of no use once its real trial has stopped.
+            step = self._stopped.get(real) if real else losing_step(curves[name], others, rule)
+            if step and not trial.is_stopping:
                 status = run_status(trial.folder)
                 if (
                     status["step"] != status["steps"]
@@ -224,13 +233,18 @@ class SweepRunner:
             for name, curve in self._curves.items()
             if curve and self._folder.trial(name).has_succeeded()
         }
-        return {name: finished.get(name) for name in (*self._curves, *self._errors)}
+        ended = (*self._curves, *self._errors)
+        return {name: finished.get(name) for name in ended if not self._is_control(name)}
+
+    def _is_control(self, name: str) -> bool:
+        return name in self._trials and self._trials[name].control_of is not None
 
     def _confirm(self) -> None:
         """Evaluates the winner on tasks that were not used to pick it."""
         settings = ranked_settings(self._folder)
         used = max((len(run.tasks) for each in settings for run in each.runs), default=0)
-        was_picked = can_rank(settings) and len({t.setting for t in self._trials.values()}) > 1
+        candidates = {each.setting for each in self._trials.values() if not each.control_of}
+        was_picked = can_rank(settings) and len(candidates) > 1
         for run in settings[0].runs if was_picked else ():
             folder = self._folder.confirmation(run.name)
             if self._pool.adopt(f"confirming {run.name}", folder):

@@ -131,7 +131,8 @@ class Proposals:
         number, history = len(self.settings), []
         worst = min((score for score in scores.values() if score is not None), default=0.0)
         for setting in self.settings if uses_results(self._search, number) else ():
-            own = [scores[t.name] for t in trials_of([setting], self._space) if t.name in scores]
+            real = (each for each in trials_of([setting], self._space) if not each.control_of)
+            own = [scores[each.name] for each in real if each.name in scores]
             if own:
                 history.append((setting, fmean(worst if each is None else each for each in own)))
         self.settings.append(propose(self._search, self._space.ranges, number, history))

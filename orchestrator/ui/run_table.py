@@ -95,6 +95,7 @@ class RunTable:
         status, summary = self._served.result(row.name, state)
         change, has_ended = summary["improvement"], state.status not in ("running", "queued")
         headline = text.headline(summary) if summary["verdict"] else ""
+        control = ["control"] * bool(summary["control"])
         model = str(self._served.run(row.name).run().get("model", ""))
         tags = (f"{key}={value}" for key, value in summary["tags"].items())
         warnings = [str(finding["title"]) for finding in summary["findings"]]
@@ -102,7 +103,7 @@ class RunTable:
         return replace(
             row,
             is_read=True,
-            labels=(model.rstrip("/").rpartition("/")[2], *tags),
+            labels=(model.rstrip("/").rpartition("/")[2], *control, *tags),
             job=str(status["job"] or ""),
             step=status["step"],
             steps=status["steps"] and int(status["steps"]),
@@ -110,7 +111,7 @@ class RunTable:
             score=_number(status["evaluation"] and status["evaluation"]["mean_reward"]),
             change=_number(change and change["delta"]),
             interval=text.interval(change["ci95"], "+.3f") if change else "",
-            verdict=summary["verdict"],
+            verdict="control" if control else summary["verdict"],
             headline=headline + ", so far" * bool(headline and state.status != "succeeded"),
             warnings=tuple(dict.fromkeys(warnings)),
             error=clipped(str(status["error"] or ""), MOST_ERROR_CHARACTERS) if has_ended else "",

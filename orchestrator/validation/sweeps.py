@@ -29,6 +29,7 @@ from orchestrator.planning.eval_sets import (
 )
 from orchestrator.planning.job_keys import job_keys
 from orchestrator.planning.sweep_trials import (
+    SHUFFLE,
     SweepSpace,
     Trial,
     edge_settings,
@@ -69,6 +70,10 @@ class Sweep:
         """An error in a swept value points at that value's line, and an unknown key at its axis."""
         axes, given = {axis.key: axis for axis in self.space.axes}, []
         for key, value in trial.overrides.items():
+            if key not in axes:  # it makes the trial a control
+                place = self.document.location(("sweep", "control"))
+                given.append(ParsedOverride(key, value, place))
+                continue
             at, values = axes[key].written_at, axes[key].values
             item = (str(n) for n, v in enumerate(values) if v is value and isinstance(values, list))
             place = self.document.location((*at, *list(item)[:1]) if _is_known_key(key) else at)
@@ -110,10 +115,11 @@ def validate_trials(
     """Returns each trial's result, and all diagnostics with those that trials share listed once."""
     results = {trial.name: sweep.validate_trial(trial, command) for trial in sweep.first_trials()}
     trials_with: dict[Diagnostic, list[str]] = defaultdict(list)
-    for name, result in results.items():
+    for trial in sweep.first_trials():
+        name, result = trial.name, results[trial.name]
         own = [
             *result.diagnostics,
-            *map(sweep.document.diagnose, trial_issues(sweep, result)),
+            *map(sweep.document.diagnose, trial_issues(sweep, trial, result)),
         ]
         for diagnostic in dict.fromkeys(own):
             trials_with[diagnostic].append(name)
@@ -136,12 +142,29 @@ def _merge_across_trials(
             yield replace(each, message=each.message + where)
 
 
-def trial_issues(sweep: Sweep, result: ValidationResult) -> Iterable[Issue]:
+def trial_issues(sweep: Sweep, trial: Trial, result: ValidationResult) -> Iterable[Issue]:
     if config := result.config:
+        yield from _control_issues(trial, config, result.trains)
         yield from _objective_issues(sweep.config, config)
         yield from _overridden_in_every_stage(sweep.space, config)
         if not (result.trains and any(each.trains for each in config.resolved_stages)):
             yield from _evaluation_issues(sweep)
+
+
+def _control_issues(trial: Trial, config: Config, trains: bool) -> Iterator[Issue]:
+    """A control is made only by `sweep.control`, so that none can be ranked."""
+    stages = config.resolved_stages
+    if not trial.control_of:
+        for stage in (each for each in stages if each.settings.algorithm.shuffle_rewards):
+            message = (
+                "would put a control into the ranking; remove it, and set sweep.control = true"
+            )
+            yield Issue(stage.written_key(SHUFFLE), message)
+        return
+    may_shuffle = any(s.is_control or isinstance(s.spec, UnloadedStageConfig) for s in stages)
+    if not (trains and may_shuffle):
+        message = "needs a stage of RL, whose rewards it can shuffle; remove it"
+        yield Issue("sweep.control", message)
 
 
 def _evaluation_issues(sweep: Sweep) -> Iterator[Issue]:
@@ -160,7 +183,7 @@ def _evaluation_issues(sweep: Sweep) -> Iterator[Issue]:
 def _incomparable_scores(sweep: Sweep, results: dict[str, ValidationResult]) -> Iterator[Issue]:
     """Trials cannot be ranked if their scores are over different tasks or by different graders."""
     objective, bases = sweep.config.objective, []
-    for trial in sweep.first_trials():
+    for trial in (each for each in sweep.first_trials() if not each.control_of):
         config = results[trial.name].config
         if config and not any(
             f.severity == "error" for f in _objective_issues(sweep.config, config)

@@ -181,6 +181,22 @@ def test_a_losing_trial_is_stopped_early_and_stays_stopped(project):
 
 
 @pytest.mark.soak
+def test_a_control_learns_nothing_and_takes_no_part_in_early_stopping(project):
+    rule = "early_stopping = { min_trials = 1, after_steps = 15 }"
+    table = f'control = true\nparallel = 1\ngrid."training.learning_rate" = [3e-3, 1e-9]\n{rule}'
+    sweep = Sweep(project, table, *LEARNING, "evaluation.every=5", "training.steps=80")
+    said = sweep.run("sweep.objective.confirm=false").stdout
+    print(said)
+    assert sweep.statuses == ["succeeded", "succeeded", "stopped early", "stopped early"]
+    assert not sweep.trial("learning_rate=1e-09,control").path.exists()
+    control = sweep.trial("learning_rate=0.003,control")
+    assert control.record["finished_jobs"]["evaluate-before"]["copied_from"]
+    (row,) = sweep.summary["ranking"]
+    assert row["control"]["difference"]["ci95"][0] > 0.5
+    assert "its gain comes from following the reward" in said
+
+
+@pytest.mark.soak
 def test_a_search_checks_each_proposal_and_goes_on_where_it_was(project):
     """The ends of the range divide the 8 rollouts of a step, and most values between don't."""
     table = 'search = { trials = 5, random_trials = 3, ranges = { "training.updates_per_step" = { low = 1, high = 8 } } }\nobjective.metric = "mean_tokens"'

@@ -69,6 +69,8 @@ def _context(
         keys=text.varied_keys(rows),
         shown=text.format_setting,
         caveats=text.own_caveats,
+        controls=[row for row in rows if row.get("control")],
+        control_meaning=text.control_meaning,
         verdict_cell=text.verdict_cell,
         is_clear=bool(result.get("best")) and text.has_clear_winner(result),
         means=IntervalPlot([Estimate(r["name"], r["mean"], r["ci95"]) for r in alike], False),

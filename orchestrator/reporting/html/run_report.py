@@ -208,6 +208,7 @@ def run_page_context(folder: RunFolder, summary: dict[str, Any]) -> dict[str, An
         run=run,
         status=text.status_line(summary),
         headline=text.headline(summary) if summary["verdict"] else None,
+        control=text.control_lines(summary),
         change=_leading_change(summary),
         gains=_gains(summary),
         exceptions=_exceptions(summary),
