@@ -279,7 +279,10 @@ def mean_of_models(runs: Sequence[TaskScores]) -> Estimate:
 
 
 def difference_over_seeds(
-    first: Sequence[TaskScores], second: Sequence[TaskScores], among: int = 2, comparisons: int = 1
+    first: Sequence[TaskScores],
+    second: Sequence[TaskScores],
+    among: int = 2,
+    comparisons: float = 1,
 ) -> Estimate:
     """Estimates the second minus the first, paired by task.
 

@@ -113,7 +113,7 @@ class Change:
                 parts.append(Change(self.set, None, before, after, self.sign, slice=each))
         return parts
 
-    def direction(self, comparisons: int = 1) -> int:
+    def direction(self, comparisons: float = 1) -> int:
         """Returns 1 if the score is clearly better, -1 if it is clearly worse, and otherwise 0."""
         alone = self._side(self.estimate)
         if not alone or comparisons == 1:
@@ -123,7 +123,7 @@ class Change:
     def is_clear(self, comparisons: int) -> bool:
         return self.after[0].is_held_out and self.direction(comparisons) != 0
 
-    def may_hide_a_loss(self, comparisons: int) -> bool:
+    def may_hide_a_loss(self, comparisons: float) -> bool:
         """Checks whether only missing scores keep this from being clearly worse."""
         delta, interval = self.estimate
         if interval is None or math.isnan(delta):
@@ -158,7 +158,8 @@ def decide_verdict(changes: Sequence[Change], pairs: int = 1) -> dict[str, Any]:
     Intervals get a Bonferroni correction: for a gain by the number of goals, and for a loss by the
     number of all scores. The first goal is the primary one, and gets the smaller correction in both
     directions. `pairs` is the number of pairs of settings that are being compared.
-    Slices are corrected for their own number, so that asking for them can hide no other loss.
+    Slices are corrected for their own number, so that asking for them can hide no other loss. Only
+    a loss counts there, so their test is one-sided, though never laxer than the interval shown.
 
     A gain counts only on tasks that were never trained on. A loss counts on those or on all tasks.
     """
@@ -178,10 +179,11 @@ def decide_verdict(changes: Sequence[Change], pairs: int = 1) -> dict[str, Any]:
     others = [each for each in changes if each not in better and each not in worse]
     undetermined = [each for each in others if each.may_hide_a_loss(for_loss)]
     slices = _judged_slices(changes)
+    for_slice = max(len(slices) * pairs / 2, 1)
     for each in slices:
-        if each.direction(len(slices) * pairs) < 0:
+        if each.direction(for_slice) < 0:
             worse[each] = each
-        elif each.may_hide_a_loss(len(slices) * pairs):
+        elif each.may_hide_a_loss(for_slice):
             undetermined.append(each)
         else:
             others.append(each)

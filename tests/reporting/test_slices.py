@@ -98,9 +98,26 @@ def test_only_a_clear_loss_counts_and_it_needs_no_gain(tmp_path, after, verdict)
     assert rebuild_reports(sliced_run(tmp_path / "run", solved(5, 7), after).folder)["verdict"] == verdict  # fmt: skip
 
 
-def test_a_loss_that_does_not_survive_the_correction_is_still_named(tmp_path):
+def test_of_two_slices_one_is_worse_if_its_interval_is_below_zero(tmp_path):
     after = [*solved(60, 0)[:-1], 1]
     summary = rebuild_reports(sliced_run(tmp_path / "run", solved(5, 7), after).folder)
+    assert -0.01 < summary["slices"][1]["ci95"][1] < 0
+    assert summary["verdict"] == "mixed"
+
+
+def test_a_single_judged_slice_is_not_worse_while_its_interval_includes_zero(tmp_path):
+    run = sliced_run(tmp_path / "run", solved(5, 6), [*solved(60, 0)[:-1], 1])
+    run.folder.results.save_slices({"sums": run.folder.results.slices()["sums"][1:]})
+    summary = rebuild_reports(run.folder)
+    assert 0 < summary["slices"][0]["ci95"][1] < 0.01
+    assert summary["verdict"] == "better"
+
+
+def test_a_loss_that_does_not_survive_the_correction_is_still_named(tmp_path):
+    run = sliced_run(tmp_path / "run", solved(5, 7), [*solved(60, 0)[:-1], 1])
+    slices = run.folder.results.slices()["sums"]
+    run.folder.results.save_slices({"sums": [*slices, Slice("size", "small", slices[0].tasks[:20])]})  # fmt: skip
+    summary = rebuild_reports(run.folder)
     assert summary["verdict"] == "better"
     (reason,) = summary["verdict_details"]["reasons"]
     assert "operation = subtract on sums: from 0.113 to 0.016" in reason

@@ -27,8 +27,7 @@ def test_the_gain_on_word_problems_is_from_cut_off_replies_and_subtraction_is_lo
     assert "came from replies that had been cut off" in (run.path / "report.html").read_text()
     add, subtract = summary["slices"]
     assert add["ci95"][0] > 0 > subtract["ci95"][1]
-    # Rounding decides whether one subtraction is still solved, and so whether the loss is clear.
-    assert summary["verdict"] == ("mixed" if subtract["is_worse"] else "better")
+    assert (summary["verdict"], subtract["is_worse"]) == ("mixed", True)
     assert "the slice operation = subtract" in " ".join(verdict_lines(summary))
 
 
