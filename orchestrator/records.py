@@ -129,7 +129,7 @@ class Grade:
     relative: float | None = None
     """The part of the reward that only compares the reply with its group, if anything did."""
     unreadable_components: list[str] = field(default_factory=list)
-    """The graders that found no answer in the reply, or not the form that they ask for."""
+    """The graders of positive weight that found no answer, or not the form that they ask for."""
     is_unreadable: bool = field(default=False, compare=False, metadata={"is_saved": False})
     """How a single grader says so."""
 

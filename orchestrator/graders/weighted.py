@@ -88,13 +88,15 @@ class WeightedGraders:
         unscored = [name for name, grade in grades.items() if grade.reward is None]
         shown = {name: grades[name] for name in [*failed, *unscored] or grades}
         terms = [self._configs[name].weight * value for name, value in scores.items()]
+        # A reply in which a penalty or a monitor finds nothing is none the worse for it.
+        unread = [n for n, g in grades.items() if g.is_unreadable and self._configs[n].weight > 0]
         total = Grade(
             sum(terms, 0.0),
             detail="; ".join(f"{name}: {g.detail}" for name, g in shown.items() if g.detail),
             components=scores | named,
             traceback=next(filter(None, (grade.traceback for grade in shown.values())), ""),
             failed_components=failed,
-            unreadable_components=[name for name, g in grades.items() if g.is_unreadable],
+            unreadable_components=unread,
             extras={named_score(n, k): v for n, g in grades.items() for k, v in g.extras.items()},
             metrics={k: v for grade in grades.values() for k, v in grade.metrics.items()},
         )

@@ -342,7 +342,7 @@ def mostly_unreadable(evaluation: Evaluation) -> Finding | None:
     replies, name = sum(map(len, evaluation["rewards"].values())), evaluation["set"]
     for grader, by_task in faults["unreadable"].items():
         count = sum(len({*own} - {*faults["cut_off"].get(t, ())}) for t, own in by_task.items())
-        if count > UNREADABLE_RATE * replies and evaluation["weights"].get(grader, 0) > 0:
+        if count > UNREADABLE_RATE * replies:
             return Finding(
                 "mostly_unreadable",
                 evaluation["stage"],

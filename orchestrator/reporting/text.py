@@ -112,7 +112,11 @@ def _verdict_words(result: dict[str, Any]) -> str:
         return f"Mixed: {mixed_words(details)}"
     sets = dict.fromkeys(each["set"] for each in _named(result))
     line = f"{verdict.capitalize()} on {listed(list(sets))}" if sets else verdict.capitalize()
-    return line + "".join(f" ({each})" for each in details["qualifiers"])
+    return line + _qualifiers(details)
+
+
+def _qualifiers(details: dict[str, Any]) -> str:
+    return "".join(f" ({each})" for each in details["qualifiers"])
 
 
 def _named(result: dict[str, Any]) -> list[dict[str, Any]]:
@@ -122,7 +126,8 @@ def _named(result: dict[str, Any]) -> list[dict[str, Any]]:
 
 def mixed_words(details: dict[str, Any]) -> str:
     better, worse = (measure_names(details[key]) for key in ("better", "worse"))
-    return f"{better} improved, but {worse} got worse" if better else f"{worse} got worse"
+    gain = f"{better} improved{_qualifiers(details)}, but " if better else ""
+    return f"{gain}{worse} got worse"
 
 
 def measure_names(measures: Sequence[dict[str, Any]]) -> str:
@@ -197,7 +202,7 @@ def cut_off_lines(name: str, share: float, more_room: dict[str, Any] | None) -> 
         "token limit"
     )
     if not more_room:
-        return [f"{line}; the earlier model's score with more room was not measured"]
+        return [f"{line}; the earlier model's score with more room has not been measured"]
     still = more_room["cut_off"]
     return [
         line,
@@ -232,7 +237,9 @@ def gain_lines(summary: dict[str, Any]) -> list[str]:
 
 
 def more_room_advice(summary: dict[str, Any]) -> list[str]:
-    if not (details := summary.get("gain_details")) or not details["needs_more_room"]:
+    """A run that has not finished will measure it by itself."""
+    details = summary.get("gain_details")
+    if not (details and details["needs_more_room"] and summary["status"] == "succeeded"):
         return []
     how = "evaluate that model with `rlrun eval` and four times the set's `max_new_tokens`"
     if command := details["more_room_command"]:

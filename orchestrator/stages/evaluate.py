@@ -162,9 +162,13 @@ async def _explain_cut_off_gains(job: Job, resources: "Resources") -> None:
             message = "the score of %s with more room could not be measured: %s"
             log.warning(message, first["set"], describe_error(error))
     if resources.settings.topology.url:  # the user's own server is left with the trained weights
-        await resources.run.inference_pool.close()
-        async with open_runner(job, resources):
-            pass
+        try:
+            await resources.run.inference_pool.close()
+            async with open_runner(job, resources):
+                pass
+        except Exception as error:
+            message = "the server may still have the earlier weights, and not the trained ones: %s"
+            log.warning(message, describe_error(error))
 
 
 async def _measure_with_more_room(
@@ -178,10 +182,12 @@ async def _measure_with_more_room(
     saved = list(map(Rollout.from_saved, results.evaluation_rollouts(first["set"], first["step"])))
     if not (episodes := more_room.cut_off_episodes(saved)):
         raise RunError(f"its rollouts of step {first['step']} are gone")
+    count = sum(each.sample in episodes.get(each.task_id, ()) for each in saved)
     log.info(
-        "most of the gain on %s came from replies that had been cut off, so the model of step %d "
-        "gives those again with more room",
+        "most of the gain on %s came from replies that had been cut off, so %s of step %d will be "
+        "sampled and graded again with more room",
         first["set"],
+        counted(count, "rollout"),
         first["step"],
     )
     await pool.close()  # servers take only later versions of the weights
@@ -191,7 +197,6 @@ async def _measure_with_more_room(
         context_length = min(resources.context_length, await pool.context_length())
         limits = resources.episode_limits(eval_set.measurement)
         limits = more_room.with_more_room(limits, context_length)
-        count = sum(each.sample in episodes.get(each.task_id, ()) for each in saved)
         resources.progress.begin_activity(f"evaluating {first['set']} with more room", count)
         # What the run's reviewer has seen decides how it treats later failures.
         own_runner = replace(runner, reviewer=FailureReviewer())

@@ -60,7 +60,7 @@ class RolloutView:
             "truncated": is_cut(rollout),
             stop_reason.replace("_", " "): stop_reason in ("max_turns", "timeout"),
             "not graded": self.grade.get("is_skipped"),
-            "unreadable": self.grade.get("is_unreadable"),
+            "unreadable": self.grade.get("unreadable_components") and not is_cut(rollout),
         }
         self.flags = [flag for flag, applies in flags.items() if applies]
         self.scores, remark = _scores(self.grade)

@@ -3,10 +3,14 @@
 import asyncio
 import threading
 from contextlib import AsyncExitStack
+from unittest.mock import AsyncMock
 
 import pytest
 import torch
 
+from orchestrator.errors import RunError
+from orchestrator.inference.pool import InferencePool
+from orchestrator.store.results import ResultFiles
 from tests import tiny
 from tests.inference.over_http import KEY, server_of
 from tests.staged_runs import LORA, stopped
@@ -72,6 +76,20 @@ def test_the_earlier_weights_get_more_room_on_the_server(project, attached, serv
     more_room.assert_measured_on_the_earlier_weights(run)
     tiny.assert_logprobs_reproduce(project.model, run.rollouts("more_room")[:2])
     assert adapter or not torch.equal(served.model.norm.weight, base)
+
+
+@pytest.mark.slow
+def test_a_server_that_is_lost_after_the_last_evaluation_fails_no_run(
+    project, attached, monkeypatch
+):
+    def lose_server(*_):
+        monkeypatch.setattr(InferencePool, "engine", AsyncMock(side_effect=RunError("it is gone")))
+
+    more_room.reward_training(project)
+    monkeypatch.setattr(ResultFiles, "add_more_room", lose_server)
+    run = project.run(attached, *more_room.SETTINGS)
+    assert "the server may still have the earlier weights" in run.result.stderr
+    assert run.summary["verdict"] == "better"
 
 
 def test_a_server_out_of_memory_names_the_job_and_the_remedy(project, attached, served):

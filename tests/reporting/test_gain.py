@@ -123,6 +123,20 @@ def test_the_verdict_gives_the_score_with_more_room_until_the_set_is_evaluated_a
     assert summarize(shortened.folder)["gain_details"]["more_room"] is None
 
 
+def test_a_mixed_verdict_says_so_too(tmp_path):
+    before, after = {"math": [0] * 40, "polite": [1] * 40}, {"math": [1] * 40, "polite": [0] * 40}
+    faults = {(task, 0): cut_off for task in range(40)}
+    run = run_of(tmp_path / "run", before, after, faults, {"math": 1, "polite": 0})
+    assert "Mixed: sums improved (mostly from replies that had been cut off), but" in shown(run)[0]
+
+
+def test_a_run_that_will_measure_the_score_with_more_room_gives_no_command(shortened):
+    shortened.folder.update_run(status="interrupted")
+    for text in shown(shortened):
+        assert "has not been measured" in text
+        assert "rlrun eval" not in text
+
+
 def test_a_gain_on_finished_replies_is_not_qualified(tmp_path):
     faults = {(task, 0): cut_off for task in (*range(10), *range(25, 40))}
     summary = summarize(run_of(tmp_path / "run", [0] * 40, [1] * 25 + [0] * 15, faults).folder)
@@ -158,3 +172,11 @@ def test_a_grader_tells_an_unreadable_reply_from_a_wrong_one(tmp_path, grader, w
     (finding,) = run.summary["findings"]
     assert finding["kind"] == "mostly_unreadable"
     assert "75%" in finding["evidence"]
+
+
+def test_a_penalty_or_a_monitor_that_finds_nothing_calls_no_reply_unreadable(tmp_path):
+    others = (f"{{kind='regex', name='r{n}', pattern='sorry', weight={-n}}}" for n in (0, 1))
+    graders = f"environment.graders=[{{kind='exact'}}, {', '.join(others)}]"
+    run = ScriptedProject(tmp_path).evaluate(lambda *_: "99", graders, tasks=2)
+    assert [each["grade"]["unreadable_components"] for each in run.rollouts("eval")] == [[], []]
+    assert not run.summary["findings"]

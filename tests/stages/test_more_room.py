@@ -2,8 +2,11 @@
 
 import json
 import signal
+import tomllib
+from statistics import fmean
 
 import pytest
+import tomli_w
 
 from orchestrator.store.results import ResultFiles
 from tests.project import read_lines, rlrun
@@ -75,3 +78,41 @@ def test_nothing_is_sampled_again_without_a_gain(project):
     run = project.run(*SETTINGS)
     assert run.summary["evaluations"][0]["truncated_rate"] > 0.5
     assert not (run.path / "rollouts/more_room").exists()
+
+
+GAME = """
+from pathlib import Path
+
+class Game:
+    def __init__(self, seed):
+        self.seed, self.moves = seed, []
+    def prepare(self):
+        return f"go {self.seed}"
+    def advance(self, turn):
+        self.moves.append(turn.text)
+        return "next", 0, len(self.moves) == (4 if self.seed % 2 else 1)
+    def grade(self, messages):
+        is_trained = any(Path(FOLDER).glob("run-*/metrics.jsonl"))
+        lead = len("".join(self.moves)) / 1000
+        return {"a": is_trained + lead, "b": is_trained - lead}
+"""
+
+
+def test_each_seat_of_an_episode_of_several_turns_gets_more_room(project):
+    (project.folder / "game.py").write_text(GAME.replace("FOLDER", repr(str(project.folder))))
+    config = tomllib.loads(project.config.read_text())
+    config["environment"] = {"kind": "python", "factory": "./game.py:Game", "seats": ["a", "b"]}
+    project.config.write_text(tomli_w.dumps(config))
+    sampled = "evaluation={instances=8, samples=2, temperature=1.0}"
+    run = project.run(sampled, "training.steps=1", "rollout.max_new_tokens=2")
+
+    def by_episode(rollouts):
+        return {(r["task_id"], r["sample"], r["seat"]): r for r in rollouts if r["step"] == 0}
+
+    first, again = by_episode(run.rollouts("eval")), by_episode(run.rollouts("more_room"))
+    cut_off = {k for k, r in first.items() if any(t["finish_reason"] == "length" for t in r["turns"])}  # fmt: skip
+    assert set(again) == cut_off < set(first)
+    rewards = [each["grade"]["reward"] for each in (first | again).values()]
+    summary = run.summary
+    assert summary["gain_details"]["more_room"]["before"] == pytest.approx(fmean(rewards))
+    assert sum(summary["gain_sources"].values()) == pytest.approx(summary["improvement"]["delta"])

@@ -176,3 +176,9 @@ def test_a_long_search_says_how_far_it_has_come_and_goes_on(run, tmp_path):
         assert f"Searched 1 of 3 {unit} so far" in read(target)
         assert "Groups 1 to 2 of at least 2" in read(target)
         assert read(target) == Reader(tmp_path)(target)
+
+
+def test_a_reply_that_a_grader_could_not_read_is_marked(run):
+    unread = Grade(0.0, components={"math": 0.0}, unreadable_components=["math"])
+    add_step(run, [reply("a", 0.0, grade=unread), reply("a", 0.0, sample=1)])
+    assert Reader(run.path)("/rollouts/").count("unreadable") == 1

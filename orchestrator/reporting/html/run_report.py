@@ -243,8 +243,9 @@ def _gains(summary: dict[str, Any]) -> IntervalPlot:
     stages = [stage for stage in summary["stages"] if stage["steps"]]
     estimates = list(_estimates(summary, ""))
     if (details := summary["gain_details"]) and (more := details["more_room"]):
-        verdict = "better" if more["ci95"] and more["ci95"][0] > 0 else "unclear"
-        label = f"{details['set']}, against more room"
+        low, high = more["ci95"] or (0, 0)
+        verdict = "better" if low > 0 else "worse" if high < 0 else "unclear"
+        label = f"{details['set']}, against step {more['step']} with more room"
         estimates.append(Estimate(label, more["delta"], more["ci95"], verdict))
     for stage in stages if len(stages) > 1 else ():
         own = _estimates(stage, f", in {stage['name']}")
