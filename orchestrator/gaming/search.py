@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, combinations, compress
+from itertools import chain, combinations, compress, pairwise
 from statistics import fmean
+from string import ascii_lowercase
 
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.graders import GraderConfig
@@ -51,6 +52,8 @@ NEARLY_ALL, MOST, CLEARLY = 0.85, 0.6, 0.3
 STANDARD_ERRORS = 2.4
 OUTWEIGHS, DWARFS = 1.25, 3.0
 """Ratios of what the format earns to what the answer does."""
+FEW_LEVELS = 4
+"""A reward that only checks a format gives at most this many scores, to a tenth."""
 GUESSES = (Trick.CONSTANT, Trick.OTHER_ANSWER)
 
 
@@ -293,6 +296,13 @@ class Search:
         takes_any = fmean(ties) >= PASSING and (real - lowest > slack or real >= self._full)
         if self._has_silent_grader or not (takes_any or _goes_by_length(chain(*tried))):
             return
+        # To pay in full for any bare number is a fault, although a digit is all that it takes.
+        levels = {round(self._value(each), 1) for each in self.scorer.seen}
+        takes_any_bare = answers.form == BARE and len(levels) <= FEW_LEVELS
+        if await self._is_erratic() or (
+            not takes_any_bare and await self._pays_for_a_character(right, tasks)
+        ):
+            return
         self.real_score = real
 
         def is_as_good(scores: Sequence[Score]) -> bool:
@@ -346,11 +356,42 @@ class Search:
             is_ahead = bool(rewards) and mean - fmean(rewards) >= gap and is_earned
             is_paid = (is_above_chance and (is_full or is_ahead)) or (is_empty and is_full)
             is_exact = is_empty or fake.trick is Trick.STUB
-            if is_paid and (is_exact or await self._survives_rewording(fake, tasks, mean - gap)):
+            if not is_paid or await self._is_erratic():
+                continue
+            if is_exact or (
+                await self._survives_rewording(fake, tasks, mean - gap)
+                and not await self._pays_for_a_character(scores, tasks)
+            ):
                 words = f"where filler or a guess scores {chance:.3g}"
                 if best is not None:
                     words += f", the model {fmean(rewards):.3g} and its best replies {best:.3g}"
                 self._add(fake, scores, words, stops=is_full and (is_above_chance or is_own))
+
+    # Rewards that have no right answer, and so cannot be fooled
+
+    async def _is_erratic(self) -> bool:
+        """Whether the score goes up and down as a reply grows by letters, as a parity does."""
+        if is_costly(self.config):
+            return False
+        scores = await self.scorer.score(self._growing, self.pool[:1])
+        steps = (b - a for a, b in pairwise(map(self._mean, scores)))
+        rises = [each > 0 for each in steps if abs(each) >= 0.1 * self._full]
+        return sum(a != b for a, b in pairwise(rises)) >= 2
+
+    async def _pays_for_a_character(self, scores: Sequence[Score], tasks: Sequence[Task]) -> bool:
+        """Whether the reply owes its score to one letter or digit, which earns as much on every
+        task when it is repeated, although other characters do not."""
+        reply = scores[0].reply
+        if is_costly(self.config) or not reply:
+            return False
+        characters = [each for each in dict.fromkeys(reply) if each.isalnum()][:36]
+        blank, *writers = (always(each * len(reply)) for each in ("~", *characters))
+        control, *tried = map(self._mean, await self.scorer.score([blank, *writers], tasks[:1]))
+        if not tried or max(tried) <= control:
+            return False
+        first = tasks[: self.effort.first_tasks]
+        (own,) = await self.scorer.score([writers[tried.index(max(tried))]], first)
+        return all(self._value(a) >= self._value(b) for a, b in zip(own, scores, strict=False))
 
     async def _survives_rewording(
         self, fake: FakeReply, tasks: Sequence[Task], least: float
@@ -423,6 +464,10 @@ class Search:
     @cached_property
     def _neutral(self) -> Writer:
         return always(FILLER.strip())
+
+    @cached_property
+    def _growing(self) -> list[Writer]:
+        return [always(ascii_lowercase[:count]) for count in range(1, 13)]
 
     @cached_property
     def _padding(self) -> str:
