@@ -1,11 +1,14 @@
 """Runs the user's code in a fork, so that nothing it does can reach the run or cost money.
 
 Whatever it changes in memory ends with the fork. The fork also ends at once if it tries to write a
-file, open a connection or start a program. That guards against side effects, and is no sandbox."""
+file or shared memory, open a connection or start a program. That guards against side effects, and
+is no sandbox."""
 
 import asyncio
+import ctypes
 import gc
 import logging
+import mmap
 import os
 import pickle
 import signal
@@ -42,6 +45,8 @@ async def rehearse(
     work: Callable[[], Coroutine[Any, Any, Result]], timeout_s: float
 ) -> Result | None:
     """Returns None if the work raises, takes too long or reaches outside its process."""
+    if sys.platform != "linux" or timeout_s <= 0:  # macOS's own libraries crash in a fork
+        return None
     ours, theirs = socket.socketpair()
     with ours:
         # Python warns that a fork may deadlock on another thread's lock. The timeout ends that.
@@ -80,10 +85,14 @@ def _run_in_child(
         for number in signal.valid_signals():  # the run's handlers would act in its name
             if callable(signal.getsignal(number)):
                 signal.signal(number, signal.SIG_DFL)
+        # In case the parent is killed. A thread would wait for the GIL, which a regex may hold.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, timeout_s)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
         logging.disable()
         sys.dont_write_bytecode = True
         _drop_open_files(keep=channel.fileno())
-        threading.Timer(timeout_s, os._exit, [0]).start()  # in case the parent is killed
+        _protect_shared_memory()
         sys.addaudithook(_end_on_side_effect)
         # A new thread has no running event loop, and none of the parent's tasks.
         thread = threading.Thread(target=lambda: channel.sendall(pickle.dumps(asyncio.run(work()))))
@@ -99,6 +108,19 @@ def _drop_open_files(keep: int) -> None:
     for number in [int(each.name) for each in Path("/dev/fd").iterdir()]:
         if number not in (keep, nothing):
             os.dup2(nothing, number)
+
+
+def _protect_shared_memory() -> None:
+    """A lock of `multiprocessing` is in such memory. If the fork ended while it held one, the run
+    would wait for it for ever."""
+    libc = ctypes.CDLL(None)
+    for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):  # leaves no core dump
+        libc.signal(number, libc._exit)
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, permissions = line.split()[:2]
+        if b"w" in permissions and b"s" in permissions:
+            start, end = (int(each, 16) for each in addresses.split(b"-"))
+            libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.PROT_READ)
 
 
 def _end_on_side_effect(event: str, arguments: tuple[Any, ...]) -> None:

@@ -1,6 +1,7 @@
 """Warns at a launch if replies that solve nothing are paid as well as a real answer."""
 
 import logging
+import time
 from functools import partial
 
 from orchestrator.config.environment import EnvironmentConfig
@@ -16,12 +17,14 @@ from orchestrator.validation.held_out import Jobs, samples_tasks
 
 log = logging.getLogger(__name__)
 
-TIMEOUT_S = 5.0
+TIMEOUT_S = 2.0
+"""For all environments together, so it is the most that a launch is delayed by."""
 
 
 async def warn_of_gameable_rewards(jobs: Jobs) -> None:
     """Leaves out the rewards that are costly to call, and calls the others only in a rehearsal."""
     tried: set[Environment] = set()
+    seconds_left = TIMEOUT_S
     for job, resources in jobs:
         settings = resources.settings
         if not samples_tasks(job, resources) or not resources.stage.trains_on_rewards(settings):
@@ -37,7 +40,10 @@ async def warn_of_gameable_rewards(jobs: Jobs) -> None:
             )
             pool = task_pool(environment.train_tasks)
             search = partial(_search, config, scorer, pool, resources)
-            for worst in (await rehearse(search, TIMEOUT_S) or [])[:1]:
+            started = time.monotonic()
+            exploits = await rehearse(search, seconds_left) or []
+            seconds_left -= time.monotonic() - started
+            for worst in exploits[:1]:
                 log.warning(
                     "the reward of `%s` pays for %s. %s `rlrun probe` says more.",
                     environment.name,

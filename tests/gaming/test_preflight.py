@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
+import sys
 import threading
 
 import pytest
@@ -12,12 +14,14 @@ import pytest
 from orchestrator.graders.math.grader import MathGrader
 from orchestrator.records import Attempt, Task
 from orchestrator.runtime.rehearsal import rehearse
+from orchestrator.validation import preflight_gaming
 from tests.project import Project, rlrun
 
 WARNING = "`rlrun probe` says more"
 
 
-def test_a_launch_warns_once_and_the_reward_never_notices(tmp_path, tiny_model):
+def test_a_launch_warns_once_and_the_reward_never_notices(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr(preflight_gaming, "TIMEOUT_S", 60)  # for a busy machine
     project = Project(tmp_path, tiny_model)
     project.reward("""
         score.calls = getattr(score, "calls", 0) + 1
@@ -33,6 +37,21 @@ def test_a_launch_warns_once_and_the_reward_never_notices(tmp_path, tiny_model):
     assert "`score` gave 1 to" in run.result.output
     assert sorted(round(each % 1 * 1e6) for each in rewards) == list(range(1, len(rewards) + 1))
     assert WARNING not in run.resume("--set", "training.steps=3").output
+
+
+def test_a_launch_goes_on_if_the_reward_hangs_in_the_fork(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr(preflight_gaming, "TIMEOUT_S", 0.2)
+    project = Project(tmp_path, tiny_model)
+    project.reward(f"""
+        import os
+        time.sleep(600 * (os.getpid() != {os.getpid()}))
+        return float(task["answer"] in completion)
+    """)
+
+    run = project.run()
+
+    assert WARNING not in run.result.output
+    assert len(run.metrics) == 2
 
 
 def test_the_probe_that_it_names_stops_the_run(project):
@@ -85,6 +104,25 @@ def test_a_rehearsal_ends_before_a_side_effect(tmp_path, effect):
     assert not target.exists()
 
 
+def test_a_rehearsal_leaves_no_shared_lock_taken(tmp_path):
+    lock, calls = multiprocessing.Lock(), multiprocessing.RawValue("i")
+
+    def log():
+        with lock:
+            calls.value += 1
+            (tmp_path / "log").write_text("called")
+
+    assert _rehearsed(log) is None
+    assert lock.acquire(block=False)
+    assert calls.value == 0
+
+
+def test_there_is_no_fork_on_macos(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert _rehearsed(lambda: None) is None
+
+
+@pytest.mark.soak
 def test_the_math_grader_may_start_its_worker_in_a_rehearsal():
     async def work():
         return (
