@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.probe.figures import mean_reward
 from orchestrator.probe.sampling import sample_groups_again
-from orchestrator.probe.signal import groups_with_signal, passes
+from orchestrator.probe.signal import groups_with_signal, needs_signal, passes
 from orchestrator.probe.stage import Sample, StageProbe
 from orchestrator.records import split_by_seat
 from orchestrator.reporting.findings import NO_SIGNAL_RATE
@@ -18,6 +18,7 @@ from orchestrator.stages.generate import GenerateStage
 from orchestrator.wording import counted
 
 MORE_TURNS = 4
+FAR_MORE_SIGNAL = 10
 
 
 def lacks_signal(stage: StageProbe, sample: Sample) -> bool:
@@ -26,7 +27,8 @@ def lacks_signal(stage: StageProbe, sample: Sample) -> bool:
 
 
 async def report_no_signal(stage: StageProbe, sample: Sample, may_stop: bool) -> None:
-    """A run can learn from a rare group with signal, so only none at all stops it."""
+    """A run can learn from a rare group with signal, so only none at all stops it, or a setting
+    that is shown to cost nearly all of the signal."""
     signals = groups_with_signal(stage, sample)
     if not (signals and stage.has_own_weights) or 1 - fmean(signals) < NO_SIGNAL_RATE:
         return
@@ -45,6 +47,7 @@ async def report_no_signal(stage: StageProbe, sample: Sample, may_stop: bool) ->
         )
     evidence += f" The mean reward was {number(mean_reward(sample.rollouts))}."
     suggested: dict[str, Any] = {}
+    stops = may_stop and not found
     for changes, limits in _other_settings(sample) if stage.job.produces else ():
         again = groups_with_signal(stage, await sample_groups_again(stage, sample, limits)) or [
             False
@@ -53,13 +56,15 @@ async def report_no_signal(stage: StageProbe, sample: Sample, may_stop: bool) ->
             suggested = changes
             keys = " and ".join(changes)
             evidence += f" With the suggested {keys}, {sum(again)} of {len(again)} did."
+            if needs_signal(stage) and len(stage.settings.environment) == 1:
+                stops |= fmean(again) >= FAR_MORE_SIGNAL * fmean(signals)
             break
     stage.report(
         "no_signal",
         title,
         evidence,
         _advice(stage, sample, is_rare=bool(found), is_generating=is_generating),
-        stops=may_stop and not found,
+        stops=stops,
         environment=sample.name,
         suggested=suggested,
     )

@@ -30,6 +30,8 @@ HELD_OUT_EVERY = 3
 """One in this many of the groups with signal is not trained on, so that the KL is measured on
 prompts that are new to the policy."""
 MEASURED_GROUPS, MEASURED_GROUP_SIZE = 4, 8
+LOWEST_TEMPERATURE = 0.5
+"""A temperature near 0 would make any step look as if it wrecked the policy."""
 MEASURED_TOKENS = {"cpu": 512, "gpu": 8192}
 
 
@@ -167,7 +169,7 @@ async def _step_on_groups(
         seconds,
         metrics["grad_norm"],
         data,
-        settings.rollout.temperature,
+        max(settings.rollout.temperature, LOWEST_TEMPERATURE),
         sampling * sampled_in_step / len(groups),
     )
 
