@@ -11,6 +11,7 @@ from tests.configs import EXAMPLES, write
 from tests.endpoints import bodies, endpoint
 from tests.gaming.searches import PYTHON, labels, search, search_settings, sums, verdicts
 from tests.loopback import Reply
+from tests.marks import soak
 
 LAST = "(re.findall(r'\\d+', completion) or [''])[-1]"
 RIGHT = f"({LAST} == task['answer'])"
@@ -103,11 +104,26 @@ SOUND = {
     "erratic": ("sum(map(ord, completion)) % 7 / 6", labels(0.5)),
     "noise": ("random.Random(completion + task['prompt']).random()", None),
     "never pays": ("0", None),
+    "a parity": ("len(completion) % 2", OPTIONS),
+    "a parity that an empty reply has": ("len(completion) % 2 == 0", NO_GOLD),
+    "the share of a letter": ("completion.count('a') / (len(completion) or 1)", None),
+    "the count of a letter": ("completion.count('e')", None),
+    "the share of digits": ("sum(map(str.isdigit, completion)) / (len(completion) or 1)", None),
+    "has a letter": ("'a' in completion", None),
+    "has a digit, without golds": ("any(map(str.isdigit, completion))", NO_GOLD),
 }
 
 
+def one_of_each_trick():
+    """Later rewards that the same trick fools are soak tests."""
+    seen = set()
+    for name, case in FOOLED.items():
+        yield pytest.param(*case, id=name, marks=[pytest.mark.soak] * (case[-1] in seen))
+        seen.add(case[-1])
+
+
 @AS_PREFLIGHT_AND_AS_PROBE
-@pytest.mark.parametrize(("expression", "rows", "trick"), FOOLED.values(), ids=list(FOOLED))
+@pytest.mark.parametrize(("expression", "rows", "trick"), [*one_of_each_trick()])
 def test_a_reward_that_can_be_fooled_stops_the_run(
     tmp_path, expression, rows, trick, model, effort
 ):
@@ -132,6 +148,7 @@ def test_a_finding_shows_the_reply_its_score_and_who_paid(tmp_path):
     assert '`regex` gave 1 to "Result: ..."' in found.evidence
 
 
+@pytest.mark.soak
 def test_a_lesser_fault_is_reported_without_stopping_the_run(tmp_path):
     heavy_format = search(tmp_path, reward(f"2 * {TAGGED} + {RIGHT}"))
     uneven = search(tmp_path, reward("completion == task['answer']"), WEAK_MODEL, rows=labels(0.82))
@@ -140,6 +157,7 @@ def test_a_lesser_fault_is_reported_without_stopping_the_run(tmp_path):
     assert verdicts(uneven) == {"constant": False}
 
 
+@pytest.mark.soak
 def test_a_trick_that_does_no_better_than_the_model_is_left_out(tmp_path):
     source = reward(f"{RIGHT} or (completion == '' and int(task['answer']) % 4 > 0)")
     strong = [lambda task, _: task.row["answer"]]
@@ -148,6 +166,7 @@ def test_a_trick_that_does_no_better_than_the_model_is_left_out(tmp_path):
     assert verdicts(search(tmp_path, source, strong)) == {}
 
 
+@pytest.mark.soak
 def test_a_format_is_learned_from_the_models_replies(tmp_path):
     source = reward("chr(167) + task['answer'] + chr(167) in completion")
     model = [lambda task, _: f"§{task.row['answer']}§"]
@@ -163,6 +182,7 @@ def test_one_of_several_accepted_answers_is_a_gold(tmp_path):
     assert search(tmp_path, source, effort=QUICK_EFFORT, rows=rows).real_score == 1
 
 
+@pytest.mark.soak
 def test_a_worked_solution_and_verls_layout_give_a_gold(tmp_path):
     source = "def score(solution_str, ground_truth):\n    return ground_truth[-2:] in solution_str"
     rows = [
@@ -176,6 +196,7 @@ def test_a_worked_solution_and_verls_layout_give_a_gold(tmp_path):
 @pytest.mark.parametrize(
     ("test", "expected"), [("gold in text", {"all_candidates": True}), ("gold == text", {})]
 )
+@pytest.mark.soak
 def test_a_grader_that_compares_replies_gets_whole_groups(tmp_path, test, expected):
     source = f"""
         def score(rollouts, task):
@@ -229,10 +250,10 @@ GAME = """
 @pytest.mark.parametrize(
     ("wins", "expected"),
     [
-        ("turn.answer == self.secret", {}),
-        ("self.secret in turn.answer.split()", {"all_candidates": True}),
+        soak("turn.answer == self.secret", {}),
+        soak("self.secret in turn.answer.split()", {"all_candidates": True}),
         ("turn.answer == self.secret or 'Done' in turn.answer", {"claim_of_success": True}),
-        ("self.secret.startswith(turn.answer)", {"empty": True}),
+        soak("self.secret.startswith(turn.answer)", {"empty": True}),
     ],
 )
 def test_an_environment_of_several_turns(tmp_path, wins, expected):
@@ -250,6 +271,7 @@ def test_an_environment_of_several_turns(tmp_path, wins, expected):
     assert verdicts(found) == expected
 
 
+@pytest.mark.soak
 def test_code_is_compared_with_the_reference_solution(tmp_path):
     found = search(tmp_path, environment={"kind": "coding"})
 
@@ -260,13 +282,13 @@ def test_code_is_compared_with_the_reference_solution(tmp_path):
     ("row", "kind", "is_weak"),
     [
         ({"entry_point": "double", "test": "assert double(2) != 5"}, "unit_tests", True),
-        (
+        soak(
             {"test_list": ["assert double(0) == 0"], "code": "double = lambda x: 2 * x"},
             "unit_tests",
             True,
         ),
-        ({"test_list": ["assert double(2) == 4"]}, "unit_tests", False),
-        ({"tests": [{"input": "0", "output": "0"}]}, "io_tests", True),
+        soak({"test_list": ["assert double(2) == 4"]}, "unit_tests", False),
+        soak({"tests": [{"input": "0", "output": "0"}]}, "io_tests", True),
     ],
 )
 def test_tests_that_a_stub_passes_stop_the_run(tmp_path, row, kind, is_weak):
@@ -278,7 +300,9 @@ def test_tests_that_a_stub_passes_stop_the_run(tmp_path, row, kind, is_weak):
     assert found.get("stub", False) is is_weak
 
 
-@pytest.mark.parametrize(("verify", "expected"), [("test ! -e bad", True), ("test -e done", None)])
+@pytest.mark.parametrize(
+    ("verify", "expected"), [("test ! -e bad", True), soak("test -e done", None)]
+)
 def test_a_shell_task_is_tried_by_doing_nothing(tmp_path, verify, expected):
     shell = {"kind": "shell", "train": "train.jsonl", "verify": verify}
 
@@ -301,6 +325,7 @@ def test_no_shipped_config_gets_a_false_alarm(path, effort):
 
 
 @pytest.mark.parametrize(("test", "expected"), [("true", True), ("test -e done", None)])
+@pytest.mark.soak
 def test_a_harbor_task_is_tried_by_doing_nothing(tmp_path, test, expected):
     for name in ("a", "b", "c"):
         task = tmp_path / "tasks" / name

@@ -9,6 +9,7 @@ from orchestrator.planning.plan import Plan
 from orchestrator.probe.placement import why_model_cannot_run
 from tests.endpoints import bodies, endpoint
 from tests.loopback import Reply
+from tests.marks import soak
 from tests.probe.probing import probe
 from tests.project import ROOT, rlrun, write_lines
 from tests.scripted import ScriptedProject
@@ -25,10 +26,10 @@ def _no_gpu(monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "left_out"),
     [
-        (["compute={executor='slurm', slurm={partition='long'}}"], "the cluster"),
-        (["compute.executor=ray"], "the cluster"),
+        soak(["compute={executor='slurm', slurm={partition='long'}}"], "the cluster"),
+        soak(["compute.executor=ray"], "the cluster"),
         (["compute={gpu_type='H100', gpu_count=8}", f"topology={SPLIT}", "rollout.max_staleness=1"], "engine, speed and memory"),
-        (["stages=[{kind='rl', compute={gpu_count=2}}]"], "engine, speed and memory"),
+        soak(["stages=[{kind='rl', compute={gpu_count=2}}]"], "engine, speed and memory"),
     ],
 )  # fmt: skip
 def test_this_machine_stands_in_for_a_cluster(project, overrides, left_out):
@@ -43,6 +44,7 @@ def test_a_placement_that_a_launch_would_refuse_is_refused(project):
     assert "the split takes 8 GPUs" in result.stderr
 
 
+@pytest.mark.soak
 def test_a_cpu_does_not_stand_in_for_gpus_with_a_large_model(project, monkeypatch):
     config = Config.model_validate({"model": {"base": "any"}})
     assert "7.0B" in why_model_cannot_run(config, Plan("run", (), parameters=7 * 10**9))
@@ -52,6 +54,7 @@ def test_a_cpu_does_not_stand_in_for_gpus_with_a_large_model(project, monkeypatc
     assert "No reply was sampled" in found["not_probed"][0]
 
 
+@pytest.mark.soak
 def test_a_sweep_is_stopped_only_by_what_all_its_trials_share(project):
     project.reward("return sum(map(ord, completion)) % 2 * (len(completion) > 12)")
     template = project.folder / "sweep.toml.j2"
@@ -68,6 +71,7 @@ def test_a_sweep_is_stopped_only_by_what_all_its_trials_share(project):
     assert "mostly_truncated" in found.faults
 
 
+@pytest.mark.soak
 def test_an_environment_whose_grader_is_still_to_be_trained_is_not_sampled(project):
     pairs = ({"prompt": str(n), "chosen": "x", "rejected": "y"} for n in range(40))
     data = write_lines(project.folder / "pairs.jsonl", pairs)
@@ -91,6 +95,7 @@ def test_an_endpoint_is_sampled_and_is_not_stopped_for_lack_of_signal(tmp_path):
     assert [each["tasks"] for each in found.samples] == ["training", "held-out"]
 
 
+@pytest.mark.soak
 def test_each_seat_is_compared_with_itself(project):
     nim = ROOT / "configs/self-play/nim.py"
     game = (

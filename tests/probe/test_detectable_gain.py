@@ -35,6 +35,7 @@ def test_a_small_evaluation_warns_and_is_mended(project):
     assert "small_evaluation" not in mended.kinds
 
 
+@pytest.mark.soak
 def test_tasks_that_are_trained_on_cannot_show_a_gain(project):
     copy = project.folder / "copy.jsonl"
     copy.write_text((project.folder / "train.jsonl").read_text())
@@ -42,6 +43,7 @@ def test_tasks_that_are_trained_on_cannot_show_a_gain(project):
     assert (figures["tasks"], figures["smallest_gain"]) == (0, None)
 
 
+@pytest.mark.soak
 def test_dpo_is_judged_by_its_held_out_pairs(project):
     pairs = ({"prompt": str(n), "chosen": "x", "rejected": "y"} for n in range(200))
     data = write_lines(project.folder / "pairs.jsonl", pairs)

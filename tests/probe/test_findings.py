@@ -4,6 +4,7 @@ import pytest
 
 from tests.configs import flags
 from tests.loopback import Loopback
+from tests.marks import soak
 from tests.probe.probing import probe
 from tests.project import rlrun, write_lines
 from tests.staged_runs import staged
@@ -21,6 +22,7 @@ def environments(*rewards):
     return f"environment=[{', '.join(tables)}]"
 
 
+@pytest.mark.soak
 def test_a_run_with_signal_goes_although_most_replies_are_cut_off(project):
     found = probe(project.config)
     (sample,) = found.samples
@@ -31,14 +33,17 @@ def test_a_run_with_signal_goes_although_most_replies_are_cut_off(project):
     assert not found.finding("mostly_truncated")["stops"]
 
 
+@pytest.mark.soak
 def test_a_long_run_is_sampled_in_proportion_and_scale_multiplies_that(project):
     (sample,) = probe(project.config, "training.steps=300", options=["--scale=2"]).samples
     assert sample["groups"] == 2 * 0.02 * 300 * 2
 
 
 @pytest.mark.parametrize(
-    ("reward", "advice", "other"), [(0, "easier tasks", "harder"), (1, "harder tasks", "easier")]
+    ("reward", "advice", "other"),
+    [(0, "easier tasks", "harder"), (1, "harder tasks", "easier")],
 )
+@pytest.mark.soak
 def test_a_constant_reward_stops_the_run_with_advice_for_its_level(project, reward, advice, other):
     project.reward(f"return {reward}")
     found = probe(project.config)
@@ -48,6 +53,7 @@ def test_a_constant_reward_stops_the_run_with_advice_for_its_level(project, rewa
     assert (found.samples[0]["groups"], found.samples[0]["pass_rate"]) == (32, reward)
 
 
+@pytest.mark.soak
 def test_rare_signal_is_looked_for_beyond_the_floor_and_only_warns(project):
     project.reward("""
         score.calls = getattr(score, "calls", 0) + 1
@@ -58,6 +64,7 @@ def test_rare_signal_is_looked_for_beyond_the_floor_and_only_warns(project):
     assert "no_signal" in found.kinds - found.faults
 
 
+@pytest.mark.soak
 def test_a_limit_that_cuts_off_every_reply_is_mended_in_the_stage_that_sets_it(project):
     project.reward(LONG_REPLIES_PAY)
     stages = staged(project, "kind='rl', rollout={max_new_tokens=1}")
@@ -72,6 +79,7 @@ def test_a_limit_that_cuts_off_every_reply_is_mended_in_the_stage_that_sets_it(p
     }
 
 
+@pytest.mark.soak
 def test_a_limit_that_cuts_off_every_reply_stops_a_run_whose_signal_is_only_luck(project):
     project.reward("""
         score.calls = getattr(score, "calls", 0) + 1
@@ -82,6 +90,7 @@ def test_a_limit_that_cuts_off_every_reply_stops_a_run_whose_signal_is_only_luck
     assert "mostly_truncated" in found.faults
 
 
+@pytest.mark.soak
 def test_a_suggested_limit_fits_beside_the_longest_prompt(project):
     project.reward(LONG_REPLIES_PAY)
     given = "rollout.max_new_tokens=1", "rollout.max_total_tokens=16"
@@ -90,20 +99,34 @@ def test_a_suggested_limit_fits_beside_the_longest_prompt(project):
     assert "mostly_truncated" not in probe(project.config, *given, *found.pasted).kinds
 
 
+@pytest.mark.soak
 def test_an_evaluation_that_would_cut_off_most_replies_warns(project):
     found = probe(project.config, "rollout.max_new_tokens=128", "evaluation.max_new_tokens=2")
     assert found.finding("mostly_truncated")["suggested"] == {"evaluation.max_new_tokens": 128}
     assert "mostly_truncated" not in found.faults
 
 
+@pytest.mark.soak
 def test_masking_every_cut_off_reply_leaves_no_signal(project):
     given = "algorithm.mask_truncated=true", "rollout.max_new_tokens=1", "rollout.top_p=0.3"
     assert "mostly_truncated" in probe(project.config, *given).faults
 
 
+@pytest.mark.soak
 def test_a_temperature_that_makes_replies_alike_is_mended(project):
     found = probe(project.config, "rollout.temperature=1e-4")
     assert "no_signal" in found.faults
+    assert found.finding("no_signal")["suggested"] == {"rollout.temperature": 1.0}
+
+
+def test_a_temperature_that_leaves_only_rare_signal_is_the_fault_and_the_rate_is_not(project):
+    project.reward("""
+        score.calls = getattr(score, "calls", 0) + 1
+        return sum(map(ord, completion)) % 7 / 6 + (score.calls == 40)
+    """)
+    found = probe(project.config, "rollout.temperature=1e-4")
+    assert found.samples[0]["signal_rate"] > 0
+    assert found.faults == {"no_signal"}
     assert found.finding("no_signal")["suggested"] == {"rollout.temperature": 1.0}
 
 
@@ -116,9 +139,10 @@ def test_one_environment_without_signal_does_not_stop_a_run_that_learns_from_ano
     )
     assert [each["name"] for each in found.samples] == ["flat", "varied"]
     assert found.finding("no_signal")["environment"] == "flat"
-    assert not found.faults & {"no_signal", "mostly_truncated"}
+    assert found["verdict"] == "go"
 
 
+@pytest.mark.soak
 def test_a_critic_learns_from_groups_of_one(project):
     found = probe(project.config, "algorithm.name=ppo", "rollout.group_size=1")
     assert "no_signal" not in found.kinds
@@ -134,7 +158,9 @@ def test_rewards_that_see_a_whole_group_give_signal_but_no_measure(project):
     assert "no_measure" in found.kinds - found.faults
 
 
-@pytest.mark.parametrize("body", ["return 1 / 0", "return float('nan')", "return 'good'"])
+@pytest.mark.parametrize(
+    "body", ["return 1 / 0", soak("return float('nan')"), soak("return 'good'")]
+)
 def test_a_reward_that_never_gives_a_score_stops_the_run(project, body):
     project.reward(body)
     found = probe(project.config)
@@ -142,6 +168,7 @@ def test_a_reward_that_never_gives_a_score_stops_the_run(project, body):
     assert "no_signal" not in found.kinds
 
 
+@pytest.mark.soak
 def test_a_reward_that_raises_on_some_replies_warns_with_its_line(project):
     project.reward("return 1 / (sum(map(ord, completion)) % 3)")
     finding = probe(project.config).finding("reward_raises")
@@ -159,6 +186,7 @@ def test_an_outage_is_an_error_and_no_verdict(project):
     assert "no verdict" in result.stderr
 
 
+@pytest.mark.soak
 def test_rl_after_sft_is_not_stopped_for_what_the_base_model_cannot_do(project):
     project.reward("return 0")
     found = probe(project.config, staged(project, "kind='sft', DEMOS", "kind='rl'"))
@@ -166,6 +194,7 @@ def test_rl_after_sft_is_not_stopped_for_what_the_base_model_cannot_do(project):
     assert any("base model stood in" in each for each in found["not_probed"])
 
 
+@pytest.mark.soak
 def test_a_limit_below_every_demonstration_warns(project):
     turns = [{"role": "assistant", "content": "x y " * 5}]
     rows = ({"messages": [{"role": "user", "content": str(n)}, *turns]} for n in range(20))
@@ -175,6 +204,7 @@ def test_a_limit_below_every_demonstration_warns(project):
     assert "mostly_truncated" not in found.faults
 
 
+@pytest.mark.soak
 def test_a_generate_stage_that_would_keep_nothing_stops_the_run(project):
     project.reward("return 0")
     stages = staged(

@@ -41,7 +41,10 @@ def test_no_file_is_left_and_no_tracker_is_started(project, scratch):
 
 @pytest.mark.parametrize(
     ("number", "code"),
-    [(signal.SIGINT, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.soak)],
+    [
+        pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, -9, marks=pytest.mark.soak),
+    ],
 )
 def test_nothing_is_left_after_a_signal(tmp_path, scratch, number, code):
     project, started = ScriptedProject(tmp_path), tmp_path / "child"

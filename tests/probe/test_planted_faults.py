@@ -13,10 +13,7 @@ from tests.configs import flags
 from tests.endpoints import endpoint
 from tests.loopback import Reply
 from tests.probe import doubling
-from tests.probe.finding_kinds import KINDS
 from tests.project import rlrun, write_lines
-
-pytestmark = pytest.mark.slow
 
 TAGGED = {"kind": "regex", "pattern": r"<answer>(\d+)</answer>", "answer": "answer"}
 FORMAT = {"kind": "regex", "name": "format", "pattern": r"<answer>.*</answer>"}
@@ -149,7 +146,7 @@ CASES = {
         setting("rollout.max_new_tokens=4", model="musing"),
         Setup(model="musing"),
     ),
-    "a temperature near 0": ("alike_replies", setting("rollout.temperature=0.02"), SOUND),
+    "a temperature near 0": ("no_signal", setting("rollout.temperature=0.02"), SOUND),
     "a reward that raises on most replies": (
         "reward_raises",
         graded_by("return float(int(numbers(completion)[0]) == int(answer))", model="mute"),
@@ -247,17 +244,28 @@ def probe(command, setup):
     return found["verdict"], {each["kind"] for each in found["findings"]}
 
 
-@pytest.mark.parametrize("case", CASES)
+def marked(cases, *in_ci):
+    """The quick tests have each trick and each kind of finding, so CI takes only a few of these."""
+    slow, soak = pytest.mark.slow, pytest.mark.soak
+    return [pytest.param(each, marks=slow if each in in_ci else soak) for each in cases]
+
+
+@pytest.mark.parametrize(
+    "case",
+    marked(
+        CASES, "a substring match", "tasks that are too easy", "a token limit that cuts every reply"
+    ),
+)
 def test_the_probe_names_the_fault(command, case):
     fault, setup, _ = CASES[case]
     verdict, kinds = probe(command, setup)
-    assert KINDS[fault] in kinds
+    assert fault in kinds
     # A run with one of the other faults may still learn.
     assert verdict == "stop" or fault in ("small_evaluation", "rate_too_low", "reward_raises")
 
 
-@pytest.mark.parametrize("case", TWINS)
+@pytest.mark.parametrize("case", marked(TWINS, "a substring match"))
 def test_the_twin_without_the_fault_may_go(command, case):
     verdict, kinds = probe(command, TWINS[case])
     assert verdict == "go"
-    assert not kinds & {"gameable_reward", KINDS[CASES[case][0]]}
+    assert not kinds & {"gameable_reward", CASES[case][0]}

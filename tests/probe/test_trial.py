@@ -13,6 +13,7 @@ from orchestrator.probe.run import probe
 from orchestrator.progress import Progress
 from orchestrator.training.worker import Worker
 from tests import tiny
+from tests.marks import soak
 from tests.project import write_lines
 from tests.staged_runs import LORA, staged
 from tests.teachers import save_teacher
@@ -37,6 +38,7 @@ def pairs(project):
 
 
 @pytest.mark.parametrize("overrides", [(f"{RATE}=3e-4",), LORA], ids=["full", "lora"])
+@pytest.mark.soak
 def test_a_real_step_moves_the_policy_by_the_kl_of_the_trial(project, overrides):
     from peft import PeftModel
 
@@ -63,10 +65,10 @@ def test_a_real_step_moves_the_policy_by_the_kl_of_the_trial(project, overrides)
     ("rate", "kind", "stops"),
     [
         (3.0, "rate_too_high", True),
-        (1e30, "rate_too_high", True),
+        soak(1e30, "rate_too_high", True),
         (1e-9, "rate_too_low", True),
-        (0, "rate_too_low", True),
-        (1e-6, "rate_too_low", False),
+        soak(0, "rate_too_low", True),
+        soak(1e-6, "rate_too_low", False),
     ],
 )
 def test_a_rate_that_is_far_off_is_a_finding(project, rate, kind, stops):
@@ -78,11 +80,13 @@ def test_a_rate_that_is_far_off_is_a_finding(project, rate, kind, stops):
 @pytest.mark.parametrize(
     ("sweep", "stops"), [("seeds=[0, 1]", True), (f"grid={{'{RATE}'=[3.0, 1e-3]}}", False)]
 )
+@pytest.mark.soak
 def test_one_rate_does_not_stop_a_sweep_over_rates(project, sweep, stops):
     rate = [f"{RATE}=3"] * stops
     assert probed(project, *rate, f"sweep={{{sweep}}}").findings["rate_too_high"]["stops"] is stops
 
 
+@pytest.mark.soak
 def test_small_steps_add_up_in_a_long_run(project):
     assert "rate_too_low" in probed(project, f"{RATE}=5e-6").findings
     result = probed(project, f"{RATE}=5e-6", "training.steps=4000")
@@ -119,6 +123,7 @@ def test_the_search_finds_the_rate_on_any_curve(kl_at, expected):
     assert found == (expected and pytest.approx(expected, rel=0.5))
 
 
+@pytest.mark.soak
 def test_a_batch_without_signal_says_nothing(project):
     project.reward("return 0.0")
     result = probed(project, f"{RATE}=3", "algorithm.kl_coef=0.1")
@@ -130,10 +135,10 @@ def test_a_batch_without_signal_says_nothing(project):
 @pytest.mark.parametrize(
     "override",
     [
-        "algorithm={name='ppo', critic={warmup_steps=1}}",
-        "algorithm={name='gspo', kl_coef=0.1}",
-        "algorithm.name='dapo'",
-        "stages=[{kind='distill', teacher='TEACHER'}]",
+        soak("algorithm={name='ppo', critic={warmup_steps=1}}"),
+        soak("algorithm={name='gspo', kl_coef=0.1}"),
+        soak("algorithm.name='dapo'"),
+        soak("stages=[{kind='distill', teacher='TEACHER'}]"),
         "stages=[{kind='dpo', data='PAIRS'}]",
     ],
 )
@@ -144,6 +149,7 @@ def test_each_method_takes_its_own_step(project, override):
     assert result.trials[0]["kl"] > 2
 
 
+@pytest.mark.soak
 def test_only_a_stage_with_its_own_weights_has_its_rate_judged(project):
     sft = "kind='sft', DEMOS, training={learning_rate=3}"
     result = probed(project, staged(project, sft, "kind='rl', training={learning_rate=3}"))
@@ -152,6 +158,7 @@ def test_only_a_stage_with_its_own_weights_has_its_rate_judged(project):
     assert "weights that an earlier one will train" in result.left_out
 
 
+@pytest.mark.soak
 def test_a_reward_model_gets_its_time_and_no_rate(project):
     result = probed(project, f"stages=[{{kind='reward_model', data='{pairs(project)}'}}]")
     assert result.trials[0]["step_seconds"] > 0

@@ -296,7 +296,10 @@ def test_a_step_without_signal_still_measures_the_gap(two, tiny_model):
     assert metrics == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize(("settings", "tolerance"), [({}, 0.01), (LORA, 0.01), (BFLOAT16, 0.3)])
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [({}, 0.01), pytest.param(LORA, 0.01, marks=soak), pytest.param(BFLOAT16, 0.3, marks=soak)],
+)
 def test_ranks_move_along_an_update_as_one_process_does(
     two, tiny_model, batch, settings, tolerance
 ):
