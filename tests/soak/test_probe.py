@@ -4,6 +4,8 @@ import time
 import tomllib
 
 import pytest
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from orchestrator.bundled import CONFIGS
 from tests.probe.probing import probe
@@ -20,6 +22,11 @@ FOR_CPU = {
 
 @pytest.mark.parametrize("name", FOR_CPU)
 def test_a_shipped_config_gets_go(name):
+    base = tomllib.loads(FOR_CPU[name].read_text())["model"]["base"]
+    try:
+        hf_hub_download(base, "config.json")
+    except LocalEntryNotFoundError:
+        pytest.skip(f"{base} cannot be downloaded")
     started = time.process_time()
     found = probe(FOR_CPU[name])
     print(
