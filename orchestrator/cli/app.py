@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli import (
+    checkpoints,
     config,
     doctor,
     launch,
@@ -22,7 +23,19 @@ from orchestrator.cli import (
 from orchestrator.cli.output import say
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for module in (config, probe, launch, serve_env, sweep, status, ui, rollouts, play, doctor):
+for module in (
+    config,
+    probe,
+    launch,
+    checkpoints,
+    serve_env,
+    sweep,
+    status,
+    ui,
+    rollouts,
+    play,
+    doctor,
+):
     app.add_typer(module.commands)
 
 

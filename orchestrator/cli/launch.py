@@ -48,7 +48,7 @@ def launch(
 ) -> None:
     """Train a model and report whether it got better."""
     overrides = with_vars(overrides, variables)
-    _execute(_new_run("launch", read_source(config), overrides, run_dir), detach)
+    execute(_new_run("launch", read_source(config), overrides, run_dir), detach)
 
 
 @commands.command()
@@ -70,9 +70,9 @@ def resume(
     if parent:
         exit_with_parent(parent)
     if lock_fd:
-        _execute(inherited_run(run, lock_fd), in_background=False)
+        execute(inherited_run(run, lock_fd), in_background=False)
     else:
-        _execute(reopened_run(run, overrides or (), force, until_preflight=True), detach)
+        execute(reopened_run(run, overrides or (), force, until_preflight=True), detach)
 
 
 @commands.command("eval")
@@ -87,7 +87,7 @@ def evaluate(
 ) -> None:
     """Evaluate a model on held-out tasks, without training."""
     overrides = [*with_vars(overrides, variables), *_model_overrides(model)]
-    _execute(_new_run("eval", read_source(config), overrides, run_dir), detach)
+    execute(_new_run("eval", read_source(config), overrides, run_dir), detach)
 
 
 @commands.command()
@@ -161,7 +161,7 @@ def generate(
     }
     source = read_source(config)
     overrides = generation_overrides(source, with_vars(overrides, variables), stage, keys, model)
-    _execute(_new_run("launch", source, [*overrides, *_model_overrides(model)], run_dir), detach)
+    execute(_new_run("launch", source, [*overrides, *_model_overrides(model)], run_dir), detach)
     if not detach:
         say(f"Rows: {out}")
 
@@ -224,7 +224,7 @@ def _new_run(
     return new_run(config, path, plan, run_dir, verdict.draft.document.paths)
 
 
-def _execute(opening: AbstractContextManager["OpenRun"], in_background: bool) -> None:
+def execute(opening: AbstractContextManager["OpenRun"], in_background: bool) -> None:
     from orchestrator.cli.progress import showing_progress
     from orchestrator.launch.control import start_in_background, wait_for_preflight
     from orchestrator.launch.run import execute_run

@@ -11,7 +11,14 @@ import typer
 from orchestrator.cli.options import RunPath
 from orchestrator.cli.output import columns, exit_codes, say
 from orchestrator.cli.sweep import show_sweep
-from orchestrator.reporting.text import gate_line, measure_name, number, score_line, verdict_lines
+from orchestrator.reporting.text import (
+    collapse_words,
+    gate_line,
+    measure_name,
+    number,
+    score_line,
+    verdict_lines,
+)
 from orchestrator.runtime.signals import STOP_DEADLINE_S
 from orchestrator.wording import counted
 
@@ -72,6 +79,7 @@ def _verdict(run: Status) -> str:
     worse = run["verdict_details"]["worse"] if verdict == "mixed" else []
     notes = [f"{measure_name(each)} got worse" for each in worse]
     notes += run["verdict_details"]["qualifiers"]
+    notes += filter(None, [collapse_words(run["verdict_details"])])
     if errors := sum(each["errors"] for each in run["improvements"]):
         notes.append(f"{counted(errors, 'rollout')} unscored")
     if failures := sum(each["failures"][-1] for each in run["improvements"]):

@@ -68,7 +68,8 @@ class TrainingConfig(Section):
     """Saves a checkpoint every this many steps. Default: every 10 minutes. One is also saved when a
     stage ends or is stopped."""
     keep_checkpoints: Annotated[PositiveInt, Trait.OPERATIONAL] = 2
-    """How many of a stage's newest checkpoints are kept, in addition to its best."""
+    """How many of a stage's newest checkpoints are kept, in addition to its best by held-out reward
+    and its best by validation loss."""
     profile_step: Annotated[PositiveInt | None, Trait.OPERATIONAL] = None
     """Profiles this step, and writes its trace and a table of the most expensive operators to the
     run's `logs/`. It slows that step down, but changes no result."""

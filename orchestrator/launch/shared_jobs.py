@@ -7,10 +7,8 @@ others copy the results from that trial.
 import asyncio
 import json
 import logging
-import os
-import shutil
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from orchestrator.errors import InputError
@@ -78,27 +76,11 @@ def _copy(entry: Path, job: Job, plan: Plan, folder: RunFolder) -> bool:
     if job.trains:
         own_steps = folder.results.copy_stage(source.results, job.name, plan.before(job))
         steps = range(first + 1, first + own_steps)
-        _link_tree(source.checkpoints(job.name).folder, folder.checkpoints(job.name).folder)
+        files.link_tree(source.checkpoints(job.name).folder, folder.checkpoints(job.name).folder)
     if job.output:
-        _link_tree(output, output_folder(job, folder))
+        files.link_tree(output, output_folder(job, folder))
     folder.results.copy_evaluations(source.results, job.sets.values(), steps)
     if job.weights and not job.trains:
         folder.results.copy_more_room(source.results, job.sets.values())
     record_job_finished(job, plan, folder, job_seconds=0.0, copied_from=source.path.name)
     return True
-
-
-def _link_tree(source: Path, target: Path) -> None:
-    """Copies a folder, but hard-links the weights, which are never modified in place."""
-
-    def link_or_copy(file: str, copy: str) -> None:
-        beat()
-        with suppress(OSError):
-            if file.endswith(".safetensors"):
-                os.link(file, copy)
-                return
-        shutil.copy(file, copy)
-
-    if source.is_dir():
-        with files.atomically(target) as draft:
-            shutil.copytree(source, draft, copy_function=link_or_copy)

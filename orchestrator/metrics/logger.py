@@ -119,11 +119,6 @@ class StepLogger:
         self._findings.after_evaluation()
 
 
-def is_wasted_step(line: Line) -> bool:
-    """Whether every rollout met an outage, or the gradient was not finite."""
-    return bool(line["error_rate"] == 1 or line["grad_norm"] is None)
-
-
 def _seconds(stopwatch: "Stopwatch", phases: Sequence[str]) -> dict[str, float]:
     """The validation loss is computed within a step, but does not count toward its time."""
     seconds = stopwatch.metrics(*phases, "validating")

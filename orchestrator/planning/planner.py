@@ -308,7 +308,9 @@ def _add_memory_and_disk(plan: Plan, job: Job, stage: ResolvedStage, work: Workl
         # The oldest checkpoint is removed only after a new one is written, and the best is kept.
         limit = settings.training.keep_checkpoints + 1
         written = (_count_checkpoints(job, settings) or limit) + _count_evaluations(job, settings)
-        at_once = min(written, limit + (settings.evaluation.every is not None))
+        # The best by validation loss may be another than the best by held-out reward.
+        has_two = job.sets and (stage.spec.validation_set or stage.spec.figures)
+        at_once = min(written, limit + bool(settings.evaluation.every) * (1 + bool(has_two)))
         for_sampler = 0 if samples_in_driver(settings) else VERSIONS_KEPT * work.trained_bytes
         total = disk.checkpoint_bytes + at_once * work.checkpoint_bytes + for_sampler
         disk = replace(disk, checkpoint_bytes=total)

@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.config.sweep import Objective
 from orchestrator.reporting.text import (
     cause_note,
+    collapse_words,
     dropped_settings_note,
     figures_line,
     interval,
@@ -93,7 +94,8 @@ def _training_lines(summary: dict[str, Any]) -> list[str]:
     if not (verdict := summary["verdict"]):
         return []
     details = summary["verdict_details"]
-    names = f": {mixed_words(details)}" if verdict == "mixed" else ""
+    words = mixed_words(details) if verdict == "mixed" else collapse_words(details)
+    names = f": {words}" * bool(words)
     return [
         f"Against the model before training, its verdict is {verdict}{names}",
         *details["reasons"],

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from statistics import NormalDist, fmean, variance
 from typing import Any
 
@@ -400,7 +401,10 @@ def _widen(center: float, interval: Interval | None, margin: float) -> Interval 
 
 
 MAX_CAUSE_CHARACTERS = 300
+LOOKS = "looks"
+"""In the evaluations of a set that is watched for a collapse: how many of them the run can have."""
 NOT_IN_SCORE = (
+    LOOKS,
     "rewards",
     "failed",
     "grader_scores",
@@ -501,7 +505,16 @@ def seat_measures(evaluations: Sequence[Evaluation]) -> list[tuple[str | None, b
 
 
 def read_evaluations(folder: RunFolder) -> list[Evaluation]:
-    return complete_evaluations(folder.results.evaluations(), folder)
+    evaluations, plan = complete_evaluations(folder.results.evaluations(), folder), folder.planned()
+    if any(stage.get("is_control") for stage in plan["stages"]):  # it has no model worth saving
+        return evaluations
+    # To watch a set costs a checkpoint, so only the run's first and each stage's first are watched.
+    histories = by_set(evaluations)
+    tables = (histories, *(stage["sets"].values() for stage in plan["stages"]))
+    for name in {name for names in tables for name in islice(names, 1)} & histories.keys():
+        for each in histories[name]:
+            each[LOOKS] = max(len(histories[name]), plan.get("evaluations", 0))
+    return evaluations
 
 
 def complete_evaluations(evaluations: Iterable[Evaluation], folder: RunFolder) -> list[Evaluation]:

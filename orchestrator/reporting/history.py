@@ -1,7 +1,7 @@
 """What each stage of a run did and gained, and the run's score at each step."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,17 +9,19 @@ from typing import Any
 from orchestrator.config.figures import Curve, Figure
 from orchestrator.config.section import Product
 from orchestrator.config.sweep import Objective
+from orchestrator.reporting.collapse import best_first
 from orchestrator.reporting.evaluations import (
+    LOOKS,
     Evaluation,
     History,
     TaskScores,
-    aligned_task_scores,
     by_set,
     grader_names,
     last_task_scores,
     read_evaluations,
 )
 from orchestrator.reporting.figures import StageFigures, figures_verdict
+from orchestrator.reporting.metrics import is_wasted_step
 from orchestrator.reporting.verdict import improvement, training_verdict
 from orchestrator.store.run_folder import RunFolder
 
@@ -51,6 +53,11 @@ class StageHistory:
         return StageFigures(self.name, self.figures, self.metrics, self.first_step)
 
     @property
+    def trains_policy(self) -> bool:
+        """An older plan does not say what a stage produces, and had only the policy to train."""
+        return self.produces is Product.POLICY or (not self.produces and bool(self.metrics))
+
+    @property
     def has_rollouts(self) -> bool:
         """Whether it trained on rollouts. Its kind cannot say, since that may be a user's own."""
         return any(line.get("rollouts") for line in self.metrics)
@@ -74,21 +81,28 @@ class StageHistory:
 
     @property
     def best_step(self) -> int | None:
-        """Finds the step with the lowest validation loss, or else the best score on the first set.
+        """The step with the lowest validation loss, or else the best score on the first set."""
+        if not (losses := self.validation_losses):
+            return self._best_step_on(next(iter(self.sets.values()), None))
+        own_steps = (step for step in losses if step > 0)
+        return max(own_steps, key=lambda step: (-losses[step], step), default=None)
 
-        Unscored rollouts count as the lowest score.
-        """
-        values = {step: -loss for step, loss in self.validation_losses.items()}
-        if not values and self.sets:
-            history = by_set(self.evaluations).get(next(iter(self.sets.values())), [])
-            scored = zip(history, aligned_task_scores(history) if history else (), strict=True)
-            values = {
-                evaluation["step"] - self.first_step: task_scores.at_bound(-1).value
-                for evaluation, task_scores in scored
-                if task_scores.by_task
-            }
-        own_steps = (step for step in values if step > 0)
-        return max(own_steps, key=lambda step: (values[step], step), default=None)
+    @property
+    def kept_steps(self) -> set[int]:
+        """The checkpoints that are never pruned: the best, and those that a collapse would need."""
+        watched = {each["set"] for each in self.evaluations if LOOKS in each}
+        best = filter(None, {self.best_step, *map(self._best_step_on, watched)})
+        return {own for step in best for own in self.steps_with_weights_of(step)}
+
+    def steps_with_weights_of(self, step: int) -> Iterator[int]:
+        """A wasted step may get no checkpoint of its own, since it has the weights of the last."""
+        yield step
+        while 1 < step <= len(self.metrics) and is_wasted_step(self.metrics[step - 1]):
+            yield (step := step - 1)
+
+    def _best_step_on(self, name: str | None) -> int | None:
+        ranked = best_first(by_set(self.evaluations).get(name or "", []))
+        return next((own for e in ranked if (own := e["step"] - self.first_step) > 0), None)
 
     def outcome(self) -> dict[str, Any]:
         """The verdict and the changes behind it: of the sets, or else of the held-out rows."""

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -35,7 +36,8 @@ MAX_EXAMPLE_CHARACTERS = 2000
 def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
     return _template("report.md.j2").render(
         summary=summary,
-        results=wording.result_lines(summary, with_slices=False),
+        results=wording.result_lines(summary | {"collapse": None}, with_slices=False),
+        commands=wording.recovery_commands(summary["collapse"]),  # apart, since they stay unescaped
         status=wording.status_line(summary),
         run=folder.run(),
         stages=[stage for stage in stage_histories(folder).values() if stage.metrics],
@@ -43,13 +45,19 @@ def render_report(folder: RunFolder, summary: dict[str, Any]) -> str:
     )
 
 
-def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
-    """Describes only the stages that the weights went through, and includes no local paths."""
+def render_model_card(
+    folder: RunFolder, config: Config, made_by: str | None, checkpoint_step: int | None = None
+) -> str:
+    """Describes only the stages that the weights went through, and includes no local paths. The
+    weights are the output of the stage `made_by`, or its checkpoint at that step of the run."""
     histories, base = stage_histories(folder), Path(config.model.base)
     jobs, lineage = {job["name"]: job for job in folder.planned()["jobs"]}, list[StageHistory]()
-    name = export
-    while name := jobs[name]["weights"]:
-        lineage.insert(0, histories[name])
+    while made_by:
+        lineage.insert(0, histories[made_by])
+        made_by = jobs[made_by]["weights"]
+    if checkpoint_step:
+        last = lineage[-1]
+        lineage[-1] = replace(last, metrics=last.metrics[: checkpoint_step - last.first_step])
     step = lineage[-1].first_step + len(lineage[-1].metrics) if lineage else 0
     is_reward_model = bool(lineage) and lineage[-1].produces is Product.REWARD_MODEL
     on_rows = wording.verdict_lines(lineage[-1].rows_outcome()) if lineage else []
@@ -63,6 +71,7 @@ def render_model_card(folder: RunFolder, config: Config, export: str) -> str:
         base=base.name if base.is_absolute() else config.model.base,
         version=folder.run()["versions"].get("rlrun", ""),
         is_reward_model=is_reward_model,
+        checkpoint_step=checkpoint_step,
         stages=[(config.stage_named(each.name), each) for each in lineage],
         results=[*wording.control_lines(control), *(_card_results(measured, step) or on_rows)],
     )

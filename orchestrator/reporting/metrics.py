@@ -195,3 +195,8 @@ def _mean(values: Iterable[float]) -> float | None:
 def _weighted_mean(pairs: Sequence[tuple[float, int]]) -> float | None:
     total = sum(weight for _, weight in pairs)
     return sum(value * weight for value, weight in pairs) / total if total else None
+
+
+def is_wasted_step(line: dict[str, Any]) -> bool:
+    """Whether every rollout met an outage, or the gradient was not finite."""
+    return bool(line["error_rate"] == 1 or line["grad_norm"] is None)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError, describe_error
+from orchestrator.reporting.best_checkpoint import collapse_finding, with_recovery
 from orchestrator.reporting.evaluations import (
     Evaluation,
     by_set,
@@ -20,6 +21,7 @@ from orchestrator.reporting.gates import check_gates
 from orchestrator.reporting.history import StageHistory, final_stage, stage_histories
 from orchestrator.reporting.metrics import reward_key
 from orchestrator.reporting.slices import run_slices
+from orchestrator.reporting.text import collapses
 from orchestrator.reporting.verdict import has_measure, improvement, training_verdict
 from orchestrator.store.layout import GENERATION_FILE, RUN_FILE
 from orchestrator.store.run_folder import UNFINISHED, RunFolder
@@ -35,7 +37,8 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
     gates = check_gates(settings, evaluations, stages) if run["status"] == "succeeded" else []
     findings = [each for stage in stages.values() for each in stage_findings(stage, folder.results)]
     findings += evaluation_findings(histories.values(), folder.results)
-    outcome = _outcome(histories, stages, gates)
+    outcome = _outcome(folder, histories, stages, gates)
+    findings[:0] = map(collapse_finding, collapses(outcome))
     return {
         "name": run["name"],
         "status": folder.status(),
@@ -85,7 +88,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "steps": sum(planned) if jobs and None not in planned else None,
         "reward_mean": metrics[-1][reward_key(metrics[-1])] if metrics else None,
         "evaluation": history and evaluation_score(history[-1]),
-        **_outcome(histories, stages, gates),
+        **_outcome(folder, histories, stages, gates),
         "checkpoint": str(checkpoints[-1]) if checkpoints else None,
         "error": job_state.description if job_state and is_unexplained else run.get("error"),
         "refusal": folder.refusal.read_text("utf-8").strip() if has_refusal else None,
@@ -99,6 +102,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
 
 
 def _outcome(
+    folder: RunFolder,
     histories: dict[str, list[Evaluation]],
     stages: dict[str, StageHistory],
     gates: list[dict[str, Any]],
@@ -111,6 +115,9 @@ def _outcome(
     }
     if not outcome["verdict"] and (stage := final_stage(stages.values())):
         outcome = stage.rows_outcome()
+    for each in collapses(outcome):
+        each |= with_recovery(each, histories[each["set"]], folder, stages)
+    outcome["collapse"] = max(collapses(outcome), key=lambda each: each["step"], default=None)
     first_failed = min(gates, key=lambda gate: gate["passed"], default=None)
     control = [stage.name for stage in stages.values() if stage.is_control]
     return outcome | {"control": control, "gate": first_failed, "gates": gates}

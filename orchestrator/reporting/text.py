@@ -112,7 +112,8 @@ def _verdict_words(result: dict[str, Any]) -> str:
         return f"Mixed: {mixed_words(details)}"
     sets = dict.fromkeys(each["set"] for each in _named(result))
     line = f"{verdict.capitalize()} on {listed(list(sets))}" if sets else verdict.capitalize()
-    return line + _qualifiers(details)
+    fall = collapse_words(details)
+    return line + _qualifiers(details) + f" ({fall})" * bool(fall)
 
 
 def _qualifiers(details: dict[str, Any]) -> str:
@@ -126,8 +127,50 @@ def _named(result: dict[str, Any]) -> list[dict[str, Any]]:
 
 def mixed_words(details: dict[str, Any]) -> str:
     better, worse = (measure_names(details[key]) for key in ("better", "worse"))
-    gain = f"{better} improved{_qualifiers(details)}, but " if better else ""
-    return f"{gain}{worse} got worse"
+    losses = ", and ".join(filter(None, (worse and f"{worse} got worse", collapse_words(details))))
+    return f"{better} improved{_qualifiers(details)}, but {losses}" if better else losses
+
+
+def collapses(result: dict[str, Any]) -> list[dict[str, Any]]:
+    return list((result["verdict_details"] or {}).get("collapses", ()))
+
+
+def collapse_words(details: dict[str, Any]) -> str:
+    by_set = {each["set"]: each for each in details.get("collapses", ())}
+    return listed(
+        [f"{name} collapsed from its best at step {c['best_step']}" for name, c in by_set.items()]
+    )
+
+
+def collapse_lines(collapse: dict[str, Any]) -> list[str]:
+    """Describes the fall and, where that is known, what is left of the best."""
+    best, checkpoint = collapse["best_step"], collapse.get("checkpoint")
+    lines = [
+        f"On {collapse['set']}, the reward fell from its best of {collapse['before']:.3f} at step "
+        f"{best} to {collapse['after']:.3f} at step {collapse['step']}, a change of "
+        f"{collapse['delta']:+.3f} (95% interval {interval(collapse['ci95'], '+.3f')}, allowing "
+        f"for {counted(collapse['evaluations'], 'evaluation')})"
+    ]
+    if not best:
+        return [*lines, "The best was the model before training"]
+    if checkpoint and collapse["checkpoint_step"] == best:
+        lines.append(f"The best checkpoint is {checkpoint}")
+    elif "checkpoint" in collapse:
+        left = f"the best that is left is {checkpoint}" if checkpoint else "no better one is left"
+        lines.append(f"The checkpoint of step {best} is gone, and {left}")
+    return [*lines, "The best score is optimistic, since the same held-out tasks picked it"]
+
+
+def recovery_commands(collapse: dict[str, Any] | None) -> list[tuple[str, str]]:
+    """What can be done after a collapse, and the command for each."""
+    if not collapse:
+        return []
+    if not collapse["checkpoint"]:
+        return [("To start again at a lower rate, in a new run", collapse["fork_command"])]
+    return [
+        ("To export that checkpoint", collapse["export_command"]),
+        ("To go on from it at a lower rate, in a new run", collapse["fork_command"]),
+    ]
 
 
 def measure_names(measures: Sequence[dict[str, Any]]) -> str:
@@ -169,7 +212,8 @@ def verdict_lines(result: dict[str, Any]) -> list[str]:
     if is_of_one_set and all(each["set"] == changes[0]["set"] for each in _named(result)):
         lines = [f"{lines[0]}: {_change_words(changes[0])}"]
     lines += [line for change in changes for line in seat_lines(change)]
-    return [*lines, *control_lines(result), *exception_lines(result)]
+    commands = map(": ".join, recovery_commands(result.get("collapse")))
+    return [*lines, *control_lines(result), *exception_lines(result), *commands]
 
 
 def seat_lines(change: dict[str, Any]) -> list[str]:
@@ -181,7 +225,8 @@ def seat_lines(change: dict[str, Any]) -> list[str]:
 
 
 def exception_lines(result: dict[str, Any]) -> list[str]:
-    """Describes the graders and slices that got worse, the failed replies and the reasons."""
+    """Describes the graders and slices that got worse, failed replies, the reasons and any
+    collapse."""
     details = result["verdict_details"]
     lines = [figures_line(each) for each in details["worse"] if each["grader"]]
     lines += [figures_line(e) for e in details["worse"] if e.get("slice")][:MAX_SLICE_LINES]
@@ -192,7 +237,8 @@ def exception_lines(result: dict[str, Any]) -> list[str]:
                 f"{change['from_step']} and {failures[1]:,} at step {change['to_step']}, and they "
                 f"count as the lowest score{cause_note(change)}"
             )
-    return [*lines, *details["reasons"]]
+    falls = (line for each in collapses(result) for line in collapse_lines(each))
+    return [*lines, *details["reasons"], *falls]
 
 
 def cut_off_lines(name: str, share: float, more_room: dict[str, Any] | None) -> list[str]:

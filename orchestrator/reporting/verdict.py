@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from orchestrator.records import Slice, rewards_differ
+from orchestrator.reporting.collapse import find_collapse
 from orchestrator.reporting.evaluations import (
     Estimate,
     Evaluation,
@@ -210,6 +211,7 @@ def training_verdict(runs: Sequence[Mapping[str, History]]) -> dict[str, Any]:
     """Compares the last evaluations with the first, for one run or for one setting's seeds.
 
     Each run is given as its histories by set. The verdict is None unless a set was evaluated twice.
+    A run that has collapsed is never simply better.
     """
     names = [name for name in runs[0] if all(len(run.get(name, ())) > 1 for run in runs)]
     # A grader of weight 0 can still show a loss.
@@ -233,6 +235,12 @@ def training_verdict(runs: Sequence[Mapping[str, History]]) -> dict[str, Any]:
             details["qualifiers"].append(owner + FROM_CUT_OFF)
             share, more_room = cut_off_share(divided), more_room_change(histories)
             details["reasons"] += cut_off_lines(name, share, more_room)
+    by_run = [[own for name in names if (own := find_collapse(run[name]))] for run in runs]
+    if fallen := [own for own in by_run if own]:
+        result["verdict"] = "mixed" if result["verdict"] == "better" else result["verdict"]
+        details["collapses"] = [collapse for own in fallen for collapse in own]
+        if len(runs) > 1:
+            details["reasons"].append(f"It collapsed with {len(fallen)} of its {len(runs)} seeds")
     return result
 
 

@@ -8,6 +8,7 @@ import math
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from orchestrator.records import Group, Rollout, Turn
 from orchestrator.seeding import derive_seed
@@ -53,7 +54,7 @@ def with_true_rewards(groups: Iterable[Group]) -> list[Group]:
 
 def _with_rewards_of(donor: Rollout, receiver: Rollout) -> Rollout:
     own = {each.name: getattr(receiver, each.name) for each in fields(Rollout)}
-    rewards = {
+    rewards: dict[str, Any] = {
         "grade": donor.grade,
         "own_grade": donor.own_grade,
         "seat_rewards": donor.seat_rewards,

@@ -18,6 +18,7 @@ from orchestrator.graders.gold import shown_golds
 from orchestrator.planning.placement import samples_in_driver
 from orchestrator.planning.plan import Job
 from orchestrator.records import Group, Rollout, TrainerState
+from orchestrator.reporting.best_checkpoint import log_collapse
 from orchestrator.reporting.evaluations import evaluation_record, evaluation_score
 from orchestrator.reporting.findings import TRUNCATED_RATE
 from orchestrator.reporting.gain import MORE_ROOM
@@ -142,6 +143,7 @@ async def evaluate_sets(
                 f"no rollout on `{name}` got a reward. The cause: {commonest_error(groups)}"
             )
         _log_score(record, groups)
+        log_collapse(resources.folder, name)
         opponent = seating.evaluation_opponent if seating else None
         if (
             opponent

@@ -13,6 +13,7 @@ from pydantic import AfterValidator
 
 from orchestrator.config.checks import CheckContext, Purpose
 from orchestrator.config.issues import Issue
+from orchestrator.config.model import Quantization
 from orchestrator.config.section import Product, TrainedModelSource
 from orchestrator.config.settings import Settings
 from orchestrator.config.traits import Trait
@@ -20,7 +21,10 @@ from orchestrator.redaction import redact
 from orchestrator.stages.base import StandaloneStage
 
 if TYPE_CHECKING:
+    import torch
+
     from orchestrator.models.source import ModelSource
+    from orchestrator.models.text_model import Model
     from orchestrator.planning.plan import Job
     from orchestrator.rollout.chat_templates import Renderer
     from orchestrator.stages.resources import Resources
@@ -88,52 +92,70 @@ class ExportStage(StandaloneStage):
             self.push_to_hub = f"{owner}/{name[: MAX_REPO_NAME - len(ending)].rstrip('.-')}{ending}"
 
     async def run(self, job: "Job", resources: "Resources") -> None:
-        import torch
-
-        from orchestrator.models.loading import load_model, load_value_model
-        from orchestrator.models.merging import merge_adapter, share_kept_by_rounding
-        from orchestrator.models.quantization import dequantize
         from orchestrator.models.saving import save_model
-        from orchestrator.models.text_model import unwrap_peft
         from orchestrator.reporting.markdown import render_model_card
         from orchestrator.stages.outputs import new_output, output_folder
 
         made_by, weights = resources.plan.job_named(job.weights), resources.initial_weights(job)
         is_policy = made_by is None or made_by.produces is Product.POLICY
-        load, dtype, note = load_model if is_policy else load_value_model, resources.dtype, ""
         resources.progress.begin_activity("loading weights")
-        model = load(weights, torch.device("cpu"), dtype, resources.settings.model.quantization)
-        dequantize(unwrap_peft(model))
-        if weights.is_adapter:
-            if dtype != torch.float32 and (kept := share_kept_by_rounding(model)) < MIN_KEPT_SHARE:
-                dtype = torch.float32
-                note = (
-                    f"The weights are in float32, because rounding them to bfloat16 keeps only "
-                    f"{kept:.0%} of the adapter's update. Load them in float32, also in a server "
-                    "that would choose a smaller type, or use the adapter on its base model."
-                )
-                log.warning("%s: %s", job.name, note)
-            model = merge_adapter(model.float())  # so that the sum is rounded at most once
+        quantization = resources.settings.model.quantization
+        model, note = load_merged(weights, resources.dtype, quantization, is_policy)
         resources.progress.begin_activity("saving the weights")
         with new_output(job, resources.plan, resources.folder) as draft:
-            save_model(model.to(dtype), draft)
+            save_model(model, draft)
             if is_policy:
-                resources.renderer.save(draft)
-                _complete_tokenizer(resources.renderer, resources.base, draft)
+                save_tokenizer(resources.renderer, resources.base, draft)
             else:  # It must keep the template and the padding that it was trained with.
                 weights.tokenizer().save_pretrained(draft)
-            card = render_model_card(resources.folder, resources.run.written_config, job.name)
-            if note:
-                card = f"{card.rstrip()}\n\n## Precision\n\n{note}\n"
-            (draft / "README.md").write_bytes(redact(card).encode(errors="backslashreplace"))
+            card = render_model_card(resources.folder, resources.run.written_config, job.weights)
+            save_card(card, note, draft)
             # The folder then also gets the files that the user had added, which are not pushed.
             own = sorted(f.relative_to(draft).as_posix() for f in draft.rglob("*") if f.is_file())
         resources.folder.record_export(job.name, {"files": own})
         log.info("exported to %s", output_folder(job, resources.folder))
 
 
-def _complete_tokenizer(renderer: "Renderer", base: "ModelSource", folder: Path) -> None:
-    """Adds what llama.cpp's converter reads, and `transformers` has no need to save."""
+def load_merged(
+    weights: "ModelSource",
+    dtype: "torch.dtype",
+    quantization: Quantization | None,
+    is_policy: bool = True,
+) -> "tuple[Model, str]":
+    """Loads the weights onto the CPU as a plain model. Also returns a note on its precision, if the
+    card needs one."""
+    import torch
+
+    from orchestrator.models.loading import load_model, load_value_model
+    from orchestrator.models.merging import merge_adapter, share_kept_by_rounding
+    from orchestrator.models.quantization import dequantize
+    from orchestrator.models.text_model import unwrap_peft
+
+    load, note = load_model if is_policy else load_value_model, ""
+    model = load(weights, torch.device("cpu"), dtype, quantization)
+    dequantize(unwrap_peft(model))
+    if weights.is_adapter:
+        if dtype != torch.float32 and (kept := share_kept_by_rounding(model)) < MIN_KEPT_SHARE:
+            dtype = torch.float32
+            note = (
+                f"The weights are in float32, because rounding them to bfloat16 keeps only "
+                f"{kept:.0%} of the adapter's update. Load them in float32, also in a server "
+                "that would choose a smaller type, or use the adapter on its base model."
+            )
+            log.warning("%s", note)
+        model = merge_adapter(model.float())  # so that the sum is rounded at most once
+    return model.to(dtype), note
+
+
+def save_card(card: str, note: str, folder: Path) -> None:
+    if note:
+        card = f"{card.rstrip()}\n\n## Precision\n\n{note}\n"
+    (folder / "README.md").write_bytes(redact(card).encode(errors="backslashreplace"))
+
+
+def save_tokenizer(renderer: "Renderer", base: "ModelSource", folder: Path) -> None:
+    """Also writes what llama.cpp's converter reads, and `transformers` has no need to save."""
+    renderer.save(folder)
     tokenizer, path = renderer.tokenizer, folder / "tokenizer_config.json"
     config = json.loads(path.read_bytes())
     if vocabulary := base.find_file(SENTENCEPIECE_FILE):

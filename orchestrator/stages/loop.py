@@ -16,12 +16,13 @@ from orchestrator.config.section import Product
 from orchestrator.config.stages import POLICY
 from orchestrator.config.training import TrainingConfig
 from orchestrator.errors import RunError
-from orchestrator.metrics.logger import StepLogger, is_wasted_step
+from orchestrator.metrics.logger import StepLogger
 from orchestrator.models.adapters import read_layout
 from orchestrator.models.profiling import Stopwatch
 from orchestrator.planning.placement import samples_in_driver
 from orchestrator.planning.plan import Job
 from orchestrator.reporting.history import stage_histories
+from orchestrator.reporting.metrics import is_wasted_step
 from orchestrator.rollout.shuffled_rewards import with_true_rewards
 from orchestrator.runtime.signals import uninterrupted
 from orchestrator.seeding import seed_global_generators
@@ -65,7 +66,7 @@ async def train(stage: TrainingStage, job: Job, resources: Resources) -> None:
             resources.progress,
             training=training,
             seed=settings.seed,
-            best_step=lambda: stage_histories(folder)[job.name].best_step,
+            best_steps=lambda: stage_histories(folder)[job.name].kept_steps,
         )
         start = await checkpointer.restore(plan.before(job), [j.name for j in plan.after(job)])
 

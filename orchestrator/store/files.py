@@ -60,6 +60,23 @@ def copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, draft)
 
 
+def link_tree(source: Path, target: Path) -> None:
+    """Copies a folder, but hard-links the weights, which are never modified in place. A folder
+    that is missing is passed over."""
+
+    def link_or_copy(file: str, new: str) -> None:
+        beat()
+        with suppress(OSError):
+            if file.endswith(".safetensors"):
+                os.link(file, new)
+                return
+        shutil.copy(file, new)
+
+    if source.is_dir():
+        with atomically(target) as draft:
+            shutil.copytree(source, draft, copy_function=link_or_copy)
+
+
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json_text(value))
 

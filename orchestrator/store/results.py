@@ -144,6 +144,18 @@ class ResultFiles:
         self.replace_stage(stage, lines, earlier)
         return len(lines)
 
+    def copy_start(self, source: "ResultFiles", steps: int) -> None:
+        """Copies another run's results up to this step, counted over all stages."""
+        lines = source.metrics()[:steps]
+        evaluations = [each for each in source.evaluations() if each["step"] <= steps]
+        places = [(source._train, self._train, each["stage"], each["step"]) for each in lines]
+        places += [(source._eval, self._eval, each["set"], each["step"]) for each in evaluations]
+        for old, new, name, step in places:
+            if (file := _file(old / name, step)).exists():
+                files.copy(file, _file(new / name, step))
+        files.write_lines(self._metrics, lines)
+        files.write_lines(self._evaluations, evaluations)
+
     def set_evaluations_aside(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for path in (self._evaluations, self._eval):

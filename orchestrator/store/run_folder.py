@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -88,23 +88,22 @@ class CheckpointFolder:
         """The progress at the newest checkpoint that matches its checksums, or step 0 if none
         does."""
         for step in reversed(self.steps()):
-            index = self._index(step)
-            damage = (
-                files.find_damage(self.path(step), index["files"])
-                if index
-                else f"{CHECKPOINT_INDEX} is lost"
-            )
-            if index and not damage:
+            if not (damage := self.find_damage(step)) and (index := self._index(step)):
                 file = self.path(step) / CHECKPOINT_STATE
                 state = json.loads(file.read_bytes()) if file.name in index["files"] else {}
                 return TrainProgress(index["step"], index["tasks_drawn"], state)
             log.warning("%s is damaged (%s), so it is passed over", self.path(step), damage)
         return TrainProgress()
 
-    def prune(self, keep: int, best: int | None) -> None:
-        """Removes all but the newest `keep` checkpoints and the one at step `best`."""
+    def find_damage(self, step: int) -> str | None:
+        if not (index := self._index(step)):
+            return f"{CHECKPOINT_INDEX} is lost"
+        return files.find_damage(self.path(step), index["files"])
+
+    def prune(self, keep: int, best: Collection[int]) -> None:
+        """Removes all but the newest `keep` checkpoints and those at the steps `best`."""
         for step in self.steps()[:-keep]:
-            if step != best:
+            if step not in best:
                 files.remove(self.path(step))
 
     def _index(self, step: int) -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ from orchestrator.store.permissions import restricted_copy
 
 class Snapshots:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._index = folder / "index.jsonl"
 
     def put(
@@ -53,7 +53,7 @@ class Snapshots:
     def path(self, snapshot: str) -> Path:
         if not re.fullmatch("[0-9a-f]{64}", snapshot):
             raise InputError(f"`{snapshot:.80}` is not the id of a snapshot")
-        return self._folder / snapshot[:2] / snapshot
+        return self.folder / snapshot[:2] / snapshot
 
     def entries(self) -> list[dict[str, Any]]:
         return list(files.read_lines(self._index))

@@ -10,7 +10,7 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
@@ -42,13 +42,13 @@ class Checkpointer:
         *,
         training: TrainingConfig,
         seed: int,
-        best_step: Callable[[], int | None],
+        best_steps: Callable[[], Collection[int]],
     ) -> None:
-        """`trainers` is by role. `best_step` names the checkpoint that is never pruned."""
+        """`trainers` is by role. `best_steps` names the checkpoints that are never pruned."""
         self._stage, self._save_tokenizer = stage, save_tokenizer
         self._trainers = {role: each for role, each in trainers.items() if not each.spec.frozen}
         self._folder, self._progress = folder, progress
-        self._training, self._seed, self._best_step = training, seed, best_step
+        self._training, self._seed, self._best_steps = training, seed, best_steps
         self._checkpoints = folder.checkpoints(stage)
         self._reached = self._saved = TrainProgress()
         self._updates_when_reached = 0
@@ -96,7 +96,7 @@ class Checkpointer:
             await self._save_and_prune()
 
     async def save_if_best(self, step: int) -> None:
-        if self._best_step() == step:
+        if step in self._best_steps():
             await self._save_and_prune()
 
     @asynccontextmanager
@@ -142,7 +142,7 @@ class Checkpointer:
     async def _save_and_prune(self) -> None:
         with uninterrupted():
             await self._save()
-            self._checkpoints.prune(self._training.keep_checkpoints, self._best_step())
+            self._checkpoints.prune(self._training.keep_checkpoints, self._best_steps())
 
     async def _save(self) -> None:
         if self._reached == self._saved:

@@ -212,6 +212,7 @@ def run_page_context(folder: RunFolder, summary: dict[str, Any]) -> dict[str, An
         change=_leading_change(summary),
         gains=_gains(summary),
         exceptions=_exceptions(summary),
+        commands=text.recovery_commands(summary["collapse"]),
         gain_caveat=text.gain_caveat(summary),
         source_words=text.SOURCE_WORDS,
         lost=samples.lost_answers(folder, summary),
@@ -247,6 +248,9 @@ def _gains(summary: dict[str, Any]) -> IntervalPlot:
         verdict = "better" if low > 0 else "worse" if high < 0 else "unclear"
         label = f"{details['set']}, against step {more['step']} with more room"
         estimates.append(Estimate(label, more["delta"], more["ci95"], verdict))
+    for each in text.collapses(summary):
+        label = f"{each['set']}, from its best"
+        estimates.append(Estimate(label, each["delta"], each["ci95"], "worse"))
     for stage in stages if len(stages) > 1 else ():
         own = _estimates(stage, f", in {stage['name']}")
         estimates += [each for each in own if each not in estimates]
