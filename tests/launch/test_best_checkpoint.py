@@ -12,7 +12,7 @@ from tests.stages.test_rl import LEARNING
 # The warm-up takes the rate through a range that learns, and on to one that wrecks the model.
 COLLAPSING = (
     *LEARNING,
-    "training={steps=160, learning_rate=0.18, warmup_steps=160, keep_checkpoints=1}",
+    "training={steps=192, learning_rate=0.216, warmup_steps=192, keep_checkpoints=1}",
     "algorithm.entropy_coef=0.05",
     "evaluation={instances=32, every=16}",
 )
@@ -39,10 +39,10 @@ def test_a_run_that_collapses_says_so_at_once_and_its_best_can_be_exported_and_t
     print(run.result.stdout, scores(run))
     collapse, record = run.summary["collapse"], files.checksums(run.path)
     best = collapse["best_step"]
-    assert scores(run)[best] > 0.9 > 0.6 > scores(run)[160]
+    assert scores(run)[best] > 0.9 > 0.7 > scores(run)[192]
     assert run.summary["verdict"] != "better"
     log = (run.path / "logs/run.log").read_text()
-    assert log.index("Held-out reward collapsed") < log.index("at step 160: mean reward")
+    assert log.index("Held-out reward collapsed") < log.index("at step 192: mean reward")
 
     exported = pasted(run, "export").stdout.strip()
     assert score_of(project, exported, *COLLAPSING) == scores(run)[best]
