@@ -114,6 +114,7 @@ def test_the_report_gives_the_difference_and_its_meaning_and_never_ranks_the_con
     for page in (said, folder.page.read_text(), Reader(tmp_path)("/sweep/sweep")):
         assert meaning in page
         assert f"differs from it by {change['delta']:+.3f}" in page
+    assert f'<span class="label">{row["control"]["name"]}</span>' in folder.page.read_text()
 
 
 def test_a_control_that_has_no_score_is_said_to_be_missing(tmp_path):

@@ -57,6 +57,7 @@ def _context(
         if (change := row["difference"]) and change["delta"] is not None
     ]
     alike = [row for row, each in zip(top, settings, strict=False) if not each.mismatch]
+    with_controls = (each for row in alike for each in (row, row.get("control")) if each)
     drawn = [
         (n, each.name, run) for n, each in enumerate(settings[:MOST_SETTINGS]) for run in each.runs
     ]
@@ -73,7 +74,9 @@ def _context(
         control_meaning=text.control_meaning,
         verdict_cell=text.verdict_cell,
         is_clear=bool(result.get("best")) and text.has_clear_winner(result),
-        means=IntervalPlot([Estimate(r["name"], r["mean"], r["ci95"]) for r in alike], False),
+        means=IntervalPlot(
+            [Estimate(r["name"], r["mean"], r["ci95"]) for r in with_controls], False
+        ),
         differences=IntervalPlot(differences),
         charts=_charts(measure, drawn[:MOST_RUNS_DRAWN]),
         runs_left_out=max(0, sum(len(s.runs) for s in settings) - len(drawn[:MOST_RUNS_DRAWN])),
