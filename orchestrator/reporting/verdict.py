@@ -239,6 +239,7 @@ def training_verdict(runs: Sequence[Mapping[str, History]]) -> dict[str, Any]:
     if fallen := [own for own in by_run if own]:
         result["verdict"] = "mixed" if result["verdict"] == "better" else result["verdict"]
         details["collapses"] = [collapse for own in fallen for collapse in own]
+        details["reasons"] = [each for each in details["reasons"] if each != NO_CLEAR_CHANGE]
         if len(runs) > 1:
             details["reasons"].append(f"It collapsed with {len(fallen)} of its {len(runs)} seeds")
     return result

@@ -51,6 +51,14 @@ def test_a_clear_fall_from_the_best_is_never_simply_better(tmp_path, scores, ver
     assert has_finding == ("collapsed from its best" in headline(summary)) == (best is not None)
 
 
+def test_a_report_tells_of_a_collapse_once_and_does_not_call_it_no_change(tmp_path):
+    folder = run_with(tmp_path / "run", 10, 90, 10, kept=[1])
+    rlrun("report", folder.path)
+    for page in (folder.report.read_text(), folder.page.read_text()):
+        assert page.count("fell from its best") == page.count("rlrun fork") == 1
+        assert "No clear change" not in page
+
+
 def test_more_planned_evaluations_need_more_evidence(tmp_path):
     folder = run_with(tmp_path / "run", 10, 90, 80)
     assert summarize(folder)["collapse"]
