@@ -18,7 +18,7 @@ from orchestrator.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-RATE_DIVISOR = 5
+RATE_DIVISOR = 10
 MAX_LISTED_STEPS = 20
 
 Stages = Mapping[str, StageHistory]
@@ -99,7 +99,7 @@ def _lower_rate(settings: dict[str, Any], stage: str) -> str:
         if table["name"] == stage:
             key, training = f"stages.{number}.{key}", training | table.get("training", {})
     rate = training.get("learning_rate", TrainingConfig().learning_rate)
-    return f"{key}={rate / RATE_DIVISOR:.2g}"
+    return f"{key}={rate / RATE_DIVISOR:.3g}"
 
 
 def collapse_finding(collapse: Collapse) -> Finding:

@@ -51,7 +51,7 @@ def test_a_run_that_collapses_says_so_at_once_and_its_best_can_be_exported_and_t
     fork = Run(project.folder / "fork")
     print(pasted(run, "fork", "--run-dir", fork.path).stdout, scores(fork))
     assert fork.metrics[:best] == run.metrics[:best]
-    assert fork.metrics[best]["learning_rate"] == pytest.approx(run.metrics[best]["learning_rate"] / 5)  # fmt: skip
+    assert fork.metrics[best]["learning_rate"] == pytest.approx(run.metrics[best]["learning_rate"] / 10)  # fmt: skip
     assert (fork.summary["verdict"], fork.summary["collapse"]) == ("better", None)
     assert files.find_damage(run.path, record) is None
 
@@ -77,7 +77,7 @@ def test_a_collapse_in_a_later_stage_with_lora_survives_a_resume(project):
     collapse, record = run.summary["collapse"], files.checksums(run.path)
     assert (collapse["stage"], collapse["best_step"]) == ("rl", 30)
     assert collapse["checkpoint"].endswith("checkpoints/sft/step-000030")
-    assert collapse["fork_command"].endswith("stages.1.training.learning_rate=0.6")
+    assert collapse["fork_command"].endswith("stages.1.training.learning_rate=0.3")
 
     fork = Run(project.folder / "fork")
     lower = ("--set", "stages.1.training.learning_rate=1e-4")

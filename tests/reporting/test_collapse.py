@@ -82,7 +82,7 @@ def test_every_report_names_the_checkpoint_and_has_both_commands_whole(tmp_path)
         assert "checkpoints/rl/step-000001" in page
         assert "optimistic" in page
         assert f"rlrun export '{folder.path}' --step 1" in page
-        assert f"rlrun fork '{folder.path}' --step 1 --set training.learning_rate=2e-05" in page
+        assert f"rlrun fork '{folder.path}' --step 1 --set training.learning_rate=1e-05" in page
     assert "Held-out reward collapsed" in Reader(tmp_path)("/")
     assert json.loads(folder.summary.read_text())["collapse"]["delta"] == pytest.approx(-0.4)
 
