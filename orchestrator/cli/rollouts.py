@@ -14,6 +14,7 @@ from orchestrator.cli.options import ConfigPath, Overrides, RunPath, Vars, with_
 from orchestrator.cli.output import exit_codes, say, terminal_width
 from orchestrator.errors import InputError
 from orchestrator.runtime.output import STDOUT, discard_writes
+from orchestrator.store.files import fields_of
 from orchestrator.wording import counted
 
 if TYPE_CHECKING:
@@ -169,7 +170,8 @@ def regrade(
             progress.activity = f"{counts.graded:,} graded"
             progress.finish_rollout()
             if as_json:
-                print(json.dumps(asdict(result) | {"changed": bool(result.change)}), file=lines)
+                line = fields_of(result) | {"changed": bool(result.change)}
+                print(json.dumps(line, default=fields_of), file=lines)
 
         with showing_progress() as progress:
             progress.begin_stage("regrade")
@@ -256,6 +258,6 @@ def grade(
         grades = run_async(grade_rows(loaded, rows, environment))
     for result in grades:
         shown = {
-            key: value for key, value in asdict(result).items() if value or key in ALWAYS_PRINTED
+            key: value for key, value in fields_of(result).items() if value or key in ALWAYS_PRINTED
         }
         typer.echo(json.dumps(shown))

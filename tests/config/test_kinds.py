@@ -125,4 +125,5 @@ def test_the_keys_that_decide_rewards_without_graders_are_marked():
         kind: keys_with(Trait.GRADING, load_kind(ENVIRONMENTS[kind]))
         for kind in ("python", "shell")
     }
-    assert marked == {"python": ["factory", "options"], "shell": ["verify", "verifier_files"]}
+    shell = "protected editable verify fail_to_pass pass_to_pass partial_credit verifier_files"
+    assert marked == {"python": ["factory", "options"], "shell": shell.split()}

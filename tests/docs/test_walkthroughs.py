@@ -18,6 +18,8 @@ from tests.project import ROOT, Run, rlrun
 ONLY_PARSED = {
     "../README.md": "the tutorial has the same commands",
     "reference/serving.md": "they serve until they are stopped, on a fixed port",
+    "reference/ui.md": "they serve until they are stopped, and tests/ui starts the same server",
+    "reference/evaluation.md": "they need a run that collapsed, as in test_best_checkpoint.py",
     "reference/sandbox.md": "they are load tests",
     "reference/scaling.md": "it starts a replica and a rank, as the tests of splits do",
     "reference/clusters.md": "they need SLURM",

@@ -31,6 +31,7 @@ def scratch(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 def test_no_file_is_left_and_no_tracker_is_started(project, scratch):
     project.reward("print('noise')\nreturn sum(map(ord, completion)) % 7")
     before = set(project.folder.iterdir())

@@ -223,6 +223,8 @@ class VerifiersEnvironment(Environment):
         return VerifiersHarness(self, task, seed)
 
     def as_graded(self, task: Task) -> Task:
+        if not self._rows:  # the worker sends them only if there are graders
+            return task
         side, _, index = task.id.partition("-")
         return Task(task.id, self._rows[side][int(index)], f"{task.origin}, task {task.id}")
 
