@@ -20,6 +20,8 @@ READ_INDIRECTLY = {
     "SweepConfig.exclude",
     "SweepConfig.zip",
     "TrackingConfig.tensorboard",
+    # By preflight, which saves each slice's tasks for the reports.
+    "EvaluationConfig.slices",
     # By their types, as the run's inputs.
     "AgentConfig.files",
     "ExportStage.source",
@@ -30,7 +32,16 @@ READ_INDIRECTLY = {
     "RemoteTool.description",
     "RemoteTool.parameters",
     # Dumped, as the defaults of each row's `ShellTask`.
+    "ShellConfig.commit",
+    "ShellConfig.editable",
+    "ShellConfig.fail_to_pass",
+    "ShellConfig.max_workspace_mb",
     "ShellConfig.outputs",
+    "ShellConfig.partial_credit",
+    "ShellConfig.pass_to_pass",
+    "ShellConfig.protected",
+    "ShellConfig.repository",
+    "ShellConfig.requirements",
     "ShellConfig.setup",
     "ShellConfig.setup_timeout_s",
     "ShellConfig.solution",

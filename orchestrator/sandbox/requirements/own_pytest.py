@@ -7,8 +7,6 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
 from orchestrator.errors import InputError
 
 OLDEST_PYTHON = (3, 11)
@@ -17,6 +15,8 @@ OLDEST_PYTHON = (3, 11)
 
 @cache
 def pytest_distributions() -> list[metadata.Distribution]:
+    from packaging.requirements import Requirement  # slow to import, and few runs need it
+
     names, found = ["pytest"], []
     for name in names:
         try:
