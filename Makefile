@@ -28,10 +28,10 @@ lint: $(VENV)/.has-train $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser $(VENV)/.has-tensorboard $(VENV)/.has-wandb $(VENV)-oldest/.installed sandbox-tools container-tools browser-tools bytecode
+test-slow: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-browser $(VENV)/.has-tensorboard $(VENV)/.has-wandb sandbox-tools container-tools browser-tools bytecode
 	$(PYTEST) -m 'slow and not soak'
 
-soak: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-ray sandbox-tools container-tools slurm-tools
+soak: $(VENV)/.has-train $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-ray $(VENV)-oldest/.installed sandbox-tools container-tools slurm-tools
 	$(BIN)/pytest -s -v -m soak
 
 # For its options: make bench BENCH=--help

@@ -14,7 +14,6 @@ LONGEST = (
     "tests/sandbox/",
     "tests/sweeps/test_running.py",
     "tests/test_install.py",
-    "tests/test_oldest_versions.py",
     "tests/gpu/",
     "tests/benchmarks/",
     "tests/training/",
@@ -43,6 +42,14 @@ def _group(item):
     file = item.nodeid.partition("::")[0]
     has_backend = item.get_closest_marker("slow") and {"backend", "image"} & set(item.fixturenames)
     return "backends" if has_backend or "collimate" in item.nodeid else file
+
+
+def pytest_make_parametrize_id(val):
+    """A test's id is in the environment while it runs. A URL's password there would be learned as
+    a secret, and be redacted in every later test of the same process."""
+    if isinstance(val, str) and "://" in val:
+        return val.replace("://", ":").encode("unicode_escape").decode()
+    return None
 
 
 def pytest_configure():

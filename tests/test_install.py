@@ -17,8 +17,14 @@ SHORT = ("training.steps=1", "rollout.prompts_per_step=2", "evaluation.instances
 SYNTH_EVAL = 'model = "org/model"\nseeds = [0]\ntask_app_url = "http://localhost:1"'
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
-def test_init_then_launch_trains_the_real_model(source, tmp_path):
+@pytest.mark.parametrize(
+    ("source", "trains"),
+    [
+        ("wheel", False),
+        *(pytest.param(each, True, marks=pytest.mark.soak) for each in ("wheel", "git")),
+    ],
+)
+def test_init_then_launch_trains_the_real_model(source, trains, tmp_path):
     def run(*command, expect=0):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
         assert done.returncode == expect, done.stdout + done.stderr
@@ -44,6 +50,8 @@ def test_init_then_launch_trains_the_real_model(source, tmp_path):
     assert (tmp_path / "repo/.github/workflows/validate.yml").is_file()
     assert "Checked 5 configs: no problems" in run(rlrun, "validate", ".").stdout
     assert "`torch` is not installed" in run(rlrun, "launch", "config.toml", expect=2).stderr
+    if not trains:
+        return
 
     # Most of torch and transformers is never imported, and compiling it takes longer than the rest.
     run(pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", f"rlrun[train] @ {url}")

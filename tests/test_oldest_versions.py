@@ -44,11 +44,11 @@ def oldest_supported(name):
     return Version(floor)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_sampling_training_and_resuming_work_on_the_oldest_supported_releases():
     if not OLDEST.is_dir():
         missing = pytest.fail if os.environ.get("CI") else pytest.skip
-        missing(f"there is no {OLDEST}; `make test-slow` installs it")
+        missing(f"there is no {OLDEST}; `make soak` installs it")
     installed = {each.name: each.version for each in metadata.distributions(path=[str(OLDEST)])}
     for name in ("transformers", "peft"):
         assert Version(installed[name]) == oldest_supported(name)

@@ -117,6 +117,7 @@ def test_a_run_that_is_short_of_memory_offloads_and_still_saves_and_evaluates(
     assert run.metrics[-1]["grad_norm"] > 0
 
 
+@pytest.mark.soak
 def test_a_probe_measures_the_gpu_and_helps_when_it_is_too_small(gpu, project, on_gpu, monkeypatch):
     def probed(*overrides):
         result = probe(
