@@ -157,7 +157,7 @@ def test_an_older_run_is_explained_from_its_rollouts_while_it_has_them(shortened
 @pytest.mark.parametrize(
     ("grader", "wrong"),
     [
-        ("{kind='math'}", "It is 99."),
+        pytest.param("{kind='math'}", "It is 99.", marks=pytest.mark.extras),
         ("{kind='regex', pattern='= (\\d+)', answer='answer'}", "= 99"),
         ("{kind='json', answer='answer'}", "99"),
     ],
