@@ -14,7 +14,7 @@ from orchestrator.reporting import advice
 from orchestrator.reporting.evaluations import Evaluation, History
 from orchestrator.reporting.history import StageHistory, stage_histories
 from orchestrator.reporting.metrics import ABSOLUTE_REWARD, reward_key
-from orchestrator.reporting.no_signal import NEARLY_ALL, NoSignal
+from orchestrator.reporting.no_signal import NEARLY_ALL, NoSignal, positive_weights, saved_weights
 from orchestrator.reporting.text import dropped_settings_note, finding_line, interval
 from orchestrator.reporting.verdict import has_measure
 from orchestrator.store.results import Line, ResultFiles
@@ -80,10 +80,10 @@ class StepWindow:
     @property
     def full_reward(self) -> float:
         """The reward if every grader gave 1. Their weights are saved with the evaluations."""
-        own = {line["set"]: line.get("weights", {}) for line in self.results.evaluations()}
+        own = saved_weights(self.results)
         names, stage = self.steps[-1].get("environments") or own, self.steps[-1]["stage"]
-        tables = [own.get(f"{name}@{stage}", own.get(name, {})) for name in names]
-        return fmean([sum(w for w in t.values() if w > 0) or 1.0 for t in tables] or [1.0])
+        tables = [positive_weights(own, name, stage) for name in names]
+        return fmean([sum(weights.values()) or 1.0 for weights in tables] or [1.0])
 
     @property
     def has_learned_all(self) -> bool:

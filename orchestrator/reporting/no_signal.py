@@ -100,10 +100,7 @@ class NoSignal:
         return sorted(names)
 
     def _weights(self, environment: str) -> dict[str, float]:
-        """The graders' positive weights, which are saved with the environment's evaluations."""
-        saved = {line["set"]: line.get("weights", {}) for line in self._results.evaluations()}
-        weights = saved.get(f"{environment}@{self.steps[-1]['stage']}", saved.get(environment, {}))
-        return {name: weight for name, weight in weights.items() if weight > 0}
+        return positive_weights(saved_weights(self._results), environment, self.steps[-1]["stage"])
 
     def _read(self, steps: Sequence[Line]) -> list[Group]:
         groups = defaultdict(list)
@@ -111,6 +108,19 @@ class NoSignal:
             for saved in self._results.training_rollouts(line["stage"], line["step"]):
                 groups[line["step"], saved["group"]].append(_without_penalty(saved))
         return split_by_seat(map(Group, groups.values()))
+
+
+def saved_weights(results: ResultFiles) -> dict[str, dict[str, float]]:
+    """The graders' weights by evaluation set, which are saved with the evaluations."""
+    return {line["set"]: line.get("weights", {}) for line in results.evaluations()}
+
+
+def positive_weights(
+    saved: dict[str, dict[str, float]], environment: str, stage: str
+) -> dict[str, float]:
+    """Those of the stage's own graders for the environment, or else of the run's."""
+    weights = saved.get(f"{environment}@{stage}", saved.get(environment, {}))
+    return {name: weight for name, weight in weights.items() if weight > 0}
 
 
 def causes_in(groups: Sequence[Group], is_masked: bool, at_zero: Sequence[str]) -> Iterator[str]:

@@ -183,12 +183,8 @@ class HarborSession(ShellToolSession):
     _tests: Tree
 
     def __init__(self, environment: HarborEnvironment, task: Task) -> None:
-        super().__init__(task, environment.max_output_bytes)
+        super().__init__(task, environment.prompt_builder, environment.max_output_bytes)
         self._environment, self._seconds_left = environment, float("inf")
-
-    def initial_observation(self) -> InitialObservation:
-        messages = self._environment.prompt_builder.messages(self.task)
-        return InitialObservation.continuing(messages, self.toolbox.schemas)
 
     async def prepare(self) -> InitialObservation:
         self._plan = plan = self._environment.plan_of(self.task)

@@ -157,13 +157,8 @@ class ShellSession(ShellToolSession):
     """The verifier's copy of the task's files, to which the episode's changes are applied."""
 
     def __init__(self, environment: ShellEnvironment, task: Task) -> None:
-        super().__init__(task, environment.max_output_bytes)
+        super().__init__(task, environment.prompt_builder, environment.max_output_bytes)
         self._environment = environment
-
-    def initial_observation(self) -> InitialObservation:
-        return InitialObservation.continuing(
-            self._environment.prompt_builder.messages(self.task), self.toolbox.schemas
-        )
 
     async def prepare(self) -> InitialObservation:
         environment = self._environment

@@ -3,10 +3,9 @@
 from abc import abstractmethod
 from contextlib import AsyncExitStack
 
-from orchestrator.environments.base import Session, StepResult
-from orchestrator.environments.shell.commands import (
-    as_observation,
-)
+from orchestrator.data.prompts import PromptBuilder
+from orchestrator.environments.base import InitialObservation, Session, StepResult
+from orchestrator.environments.shell.commands import as_observation
 from orchestrator.environments.shell.tasks import Command
 from orchestrator.environments.tools import Toolbox
 from orchestrator.errors import describe_error
@@ -25,9 +24,14 @@ class ShellToolSession(Session):
 
     grades_actions = True
 
-    def __init__(self, task: Task, max_output_bytes: int) -> None:
-        self.task, self._max_output_bytes = task, max_output_bytes
+    def __init__(self, task: Task, prompt_builder: PromptBuilder, max_output_bytes: int) -> None:
+        self.task, self._prompt_builder = task, prompt_builder
+        self._max_output_bytes = max_output_bytes
         self.toolbox, self.exit_stack = Toolbox([self.shell]), AsyncExitStack()
+
+    def initial_observation(self) -> InitialObservation:
+        messages = self._prompt_builder.messages(self.task)
+        return InitialObservation.continuing(messages, self.toolbox.schemas)
 
     @abstractmethod
     async def run(self, command: str) -> CommandResult: ...
