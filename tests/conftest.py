@@ -2,10 +2,12 @@ import gc
 import logging
 import os
 import time
+from copy import copy
 from unittest.mock import AsyncMock
 
 import pytest
 
+from orchestrator import redaction
 from orchestrator.runtime.hardware import usable_cpu_count
 from tests.project import Project
 
@@ -44,14 +46,6 @@ def _group(item):
     return "backends" if has_backend or "collimate" in item.nodeid else file
 
 
-def pytest_make_parametrize_id(val):
-    """A test's id is in the environment while it runs. A URL's password there would be learned as
-    a secret, and be redacted in every later test of the same process."""
-    if isinstance(val, str) and "://" in val:
-        return val.replace("://", ":").encode("unicode_escape").decode()
-    return None
-
-
 def pytest_configure():
     # A full collection stops every thread for up to a second, which a test's deadline may not allow.
     gc.set_threshold(10_000, 10, 10**9)
@@ -73,6 +67,16 @@ def _garbage_is_collected_between_files(gc_times):
 def _the_log_level_of_a_command_ends_with_its_test():
     yield
     logging.getLogger("orchestrator").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def _a_secret_is_forgotten_after_its_test():
+    """A process remembers every secret that has been in its environment. A test's id is there too,
+    so a password among its parameters would be redacted in all later tests."""
+    known = vars(redaction._known)
+    before = {name: copy(value) for name, value in known.items() if name != "listeners"}
+    yield
+    known.update(before)
 
 
 @pytest.fixture(autouse=True)
