@@ -5,12 +5,16 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, compress, pairwise
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.thinking import ReplyParts, assistant_parts
 
 Message = dict[str, Any]
+"""Its `content` is text. If it has `images`, a list of `Image`, each `IMAGE_MARK` in that text
+stands for the next of them."""
+IMAGE_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 FinishReason = Literal["stop", "length"]
 StopReason = Literal["done", "length", "max_turns", "timeout", "error"]
 
@@ -18,6 +22,19 @@ UNFINISHED_THINKING = "the reply's thinking never ends, so only penalties count"
 OVERLONG_PENALTY = "overlong_penalty"
 """The name of that component of a grade."""
 ROUNDING_ERROR = 1e-12
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """An image file, which the hash of its bytes names."""
+
+    sha256: str
+    media_type: str
+    width: int
+    """This and the height are those of the picture when it is turned upright."""
+    height: int
+    source: bytes | Path = field(compare=False, repr=False, metadata={"is_saved": False})
+    """The file's content, or where that is."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -234,43 +251,34 @@ def settle_failures(grades: Sequence[Grade]) -> list[Grade]:
 
 
 @dataclass(frozen=True, slots=True)
-class TokenChunk:
-    token_ids: tuple[int, ...]
+class ImageSpan:
+    """The tokens of a sequence from an image's first placeholder to its last. A model that cuts an
+    image into tiles has ordinary tokens between them."""
 
-    @property
-    def token_count(self) -> int:
-        return len(self.token_ids)
-
-
-@dataclass(frozen=True, slots=True)
-class ImageChunk:
-    data: bytes = field(repr=False)
-    """The image file's content."""
-    token_count: int
-    """The number of positions that the image takes in the sequence."""
+    image: Image
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True, slots=True)
 class ModelInput:
-    """A sequence of tokens and images, as an engine or a trainer receives it."""
+    """A sequence as an engine or a trainer receives it, with its images' placeholders expanded."""
 
-    chunks: tuple[TokenChunk | ImageChunk, ...]
+    token_ids: tuple[int, ...]
+    images: tuple[ImageSpan, ...] = ()
 
     @classmethod
-    def from_tokens(cls, token_ids: Iterable[int]) -> Self:
-        return cls((TokenChunk(tuple(token_ids)),))
+    def from_tokens(cls, token_ids: Iterable[int], images: Iterable[ImageSpan] = ()) -> Self:
+        return cls(tuple(token_ids), tuple(images))
 
     def __len__(self) -> int:
-        return sum(chunk.token_count for chunk in self.chunks)
+        return len(self.token_ids)
 
     def text_token_ids(self, reader: str) -> tuple[int, ...]:
         """Returns the tokens for a `reader` that supports only text, such as "the trainer"."""
-        token_ids: tuple[int, ...] = ()
-        for chunk in self.chunks:
-            if isinstance(chunk, ImageChunk):
-                raise InputError(f"{reader} cannot read images, and this input contains one")
-            token_ids += chunk.token_ids
-        return token_ids
+        if self.images:
+            raise InputError(f"{reader} cannot read images, and this input contains one")
+        return self.token_ids
 
 
 @dataclass(slots=True)
@@ -282,10 +290,28 @@ class Segment:
     response_token_ids: list[int] = field(default_factory=list)
     loss_mask: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    images: list[ImageSpan] = field(default_factory=list)
+    """In order, with their positions in `token_ids`."""
 
     @property
     def token_ids(self) -> list[int]:
         return self.prompt_token_ids + self.response_token_ids
+
+    @property
+    def prompt(self) -> ModelInput:
+        images = (span for span in self.images if span.start < len(self.prompt_token_ids))
+        return ModelInput.from_tokens(self.prompt_token_ids, images)
+
+    @property
+    def response(self) -> ModelInput:
+        """Its images' positions count from its own start."""
+        offset = len(self.prompt_token_ids)
+        images = (
+            ImageSpan(span.image, span.start - offset, span.stop - offset)
+            for span in self.images
+            if span.start >= offset
+        )
+        return ModelInput.from_tokens(self.response_token_ids, images)
 
 
 @dataclass(frozen=True, slots=True)

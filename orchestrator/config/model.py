@@ -60,7 +60,7 @@ class ModelConfig(Section):
 
     base: Annotated[ModelSource, Trait.RUN_WIDE]
     """A hub id or a folder: any causal language model that `transformers` loads without remote
-    code, the text decoder of a multimodal one, or the folder of a peft adapter."""
+    code, a vision-language model, or the folder of a peft adapter."""
     revision: Annotated[Text | None, Trait.RUN_WIDE] = None
     """A branch, tag or commit on the hub. The config saved with a run pins the commit that was
     used."""
@@ -84,3 +84,8 @@ class ModelConfig(Section):
     by blank lines."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Variables for the chat template, such as `{ enable_thinking = false }`."""
+    max_pixels: Annotated[PositiveInt | None, Trait.RUN_WIDE, Trait.FIXED_ONCE_BEGUN] = None
+    """The most pixels that the model's processor may make of one image, which decides how many
+    tokens it takes. It is saved with the processor. Default: the processor's own limit."""
+    train_vision: Annotated[bool, Trait.FIXED_ONCE_BEGUN] = False
+    """Whether the vision tower, and the layers that connect it to the decoder, are trained too."""

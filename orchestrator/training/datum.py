@@ -59,14 +59,7 @@ class Datum:
         unit: int | None = None,
     ) -> Self:
         """Builds a datum from the segments of a rollout or a demonstration."""
-        converted = [
-            DatumSegment(
-                ModelInput.from_tokens(segment.prompt_token_ids),
-                ModelInput.from_tokens(segment.response_token_ids),
-                segment.loss_mask,
-            )
-            for segment in segments
-        ]
+        converted = [DatumSegment(each.prompt, each.response, each.loss_mask) for each in segments]
         return cls(converted, fields or {}, unit)
 
     @classmethod

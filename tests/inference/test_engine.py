@@ -12,7 +12,7 @@ from orchestrator.errors import InputError, RunError
 from orchestrator.inference.builtin.engine import BuiltinEngine
 from orchestrator.inference.builtin.sampling import pick_tokens
 from orchestrator.inference.engine import SamplingParams
-from orchestrator.records import ImageChunk, ModelInput, TokenChunk
+from orchestrator.records import Image, ImageSpan, ModelInput
 from tests import tiny
 from tests.inference.over_http import OverHttp
 from tests.inference.watching import passes_of
@@ -157,7 +157,7 @@ def test_tokens_are_drawn_in_proportion(temperature, top_p, expected):
 
 def test_an_image_is_refused_and_the_engine_keeps_working():
     engine = BuiltinEngine(tiny.model(), tiny.detokenize)
-    prompt = ModelInput((TokenChunk((0, 2)), ImageChunk(b"png", token_count=4)))
+    prompt = ModelInput((0, 2, 2), (ImageSpan(Image("ab", "image/png", 1, 1, b""), 1, 3),))
     with pytest.raises(InputError, match="the built-in engine cannot read images"):
         asyncio.run(engine.sample(prompt, SamplingParams(1)))
     (sample,) = tiny.sample_together(engine, [([0, 2], SamplingParams(1))])

@@ -8,7 +8,7 @@ from orchestrator.algorithms.losses import cross_entropy
 from orchestrator.config.model import LoraConfig
 from orchestrator.errors import InputError, RunError
 from orchestrator.models.loading import add_lora
-from orchestrator.records import ImageChunk, ModelInput, Segment, TokenChunk
+from orchestrator.records import Image, ImageSpan, ModelInput, Segment
 from orchestrator.training.datum import Datum, DatumSegment, Totals
 from tests import tiny
 from tests.trainers import trainer, trainers
@@ -63,15 +63,12 @@ def test_a_frozen_role_keeps_the_first_weights_and_refuses_updates(lora):
         asyncio.run(reference.update(data, cross_entropy, step=1))
 
 
-def test_several_token_chunks_are_one_sequence_and_an_image_is_refused():
-    def with_prompt(*chunks):
-        return [Datum([DatumSegment(ModelInput(chunks), ModelInput.from_tokens([7]), [1])])]
-
-    policy, start, end = trainer(tiny.model()), TokenChunk((0, 2)), TokenChunk((3,))
-    whole = asyncio.run(policy.forward([datum([0, 2, 3], [7])]))
-    assert asyncio.run(policy.forward(with_prompt(start, end))) == whole
-    with pytest.raises(InputError, match="the trainer cannot read images"):
-        asyncio.run(policy.update(with_prompt(start, ImageChunk(b"png", 4), end), cross_entropy, 1))
+def test_a_text_model_refuses_an_image():
+    prompt = ModelInput((0, 2, 3), (ImageSpan(Image("ab", "image/png", 1, 1, b""), 1, 2),))
+    data = [Datum([DatumSegment(prompt, ModelInput.from_tokens([7]), [1])])]
+    policy = trainer(tiny.model())
+    with pytest.raises(InputError, match="cannot read images"):
+        asyncio.run(policy.update(data, cross_entropy, 1))
     assert asyncio.run(policy.update_count()) == 0
 
 

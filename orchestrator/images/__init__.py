@@ -1,0 +1,1 @@
+"""Images as rlrun holds them. Pillow is imported only once there is one."""
