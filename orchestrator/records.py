@@ -290,7 +290,7 @@ class Segment:
     response_token_ids: list[int] = field(default_factory=list)
     loss_mask: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    images: list[ImageSpan] = field(default_factory=list)
+    images: list[ImageSpan] = field(default_factory=list, metadata={"is_saved": "unless empty"})
     """In order, with their positions in `token_ids`."""
 
     @property

@@ -65,6 +65,9 @@ def _copy_start(source: RunFolder, folder: RunFolder, checkpoint: Checkpoint | N
             shutil.copy(source.path / name, folder.path / name)
     files.link_tree(source.snapshots.folder, folder.snapshots.folder)
     for job in (each for each in earlier if each["output"] and each["name"] in kept):
+        places = (source.path / job["output"], source.results.samples / job["name"])
+        rows = (file for place in places for file in place.glob("*.jsonl"))
+        folder.results.images.copy_from(source.results.images, rows)
         files.link_tree(source.path / job["output"], folder.path / job["output"])
         files.link_tree(*(each.checkpoints(job["name"]).folder for each in (source, folder)))
         files.link_tree(*(each.results.samples / job["name"] for each in (source, folder)))

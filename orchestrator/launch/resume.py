@@ -26,7 +26,6 @@ from orchestrator.stages.outputs import is_job_finished
 from orchestrator.store import files
 from orchestrator.store.files import explaining_write_errors
 from orchestrator.store.inputs import ConfigAccess, data_files, record_inputs
-from orchestrator.store.layout import RUN_CONTENTS
 from orchestrator.store.permissions import restrict_folder
 from orchestrator.store.provenance import versions
 from orchestrator.store.run_folder import RunFolder, utc_now
@@ -149,7 +148,7 @@ def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, superseded
         )
         folder.results.set_evaluations_aside(superseded)
     new_data = [file for file in data_files(config) if str(file) not in hashes]
-    restrict_folder(folder.path, new_data, RUN_CONTENTS)
+    restrict_folder(folder.path, new_data, folder.own_names())
     access = ConfigAccess.of_run(record | {"config_file": config_file})
     finished = folder.finished_jobs().items()
     # An export from before rlrun listed its files cannot be told from what the user has added.

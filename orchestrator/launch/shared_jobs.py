@@ -78,6 +78,7 @@ def _copy(entry: Path, job: Job, plan: Plan, folder: RunFolder) -> bool:
         steps = range(first + 1, first + own_steps)
         files.link_tree(source.checkpoints(job.name).folder, folder.checkpoints(job.name).folder)
     if job.output:
+        folder.results.images.copy_from(source.results.images, output.glob("*.jsonl"))
         files.link_tree(output, output_folder(job, folder))
     folder.results.copy_evaluations(source.results, job.sets.values(), steps)
     if job.weights and not job.trains:

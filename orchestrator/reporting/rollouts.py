@@ -4,16 +4,16 @@ import heapq
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, dropwhile, groupby, islice, pairwise
 from typing import Literal
 
 from orchestrator.data.messages import whole_text
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.records import Grade, Message, rewards_differ
+from orchestrator.images.messages import pieces_of, with_pieces
+from orchestrator.records import Grade, Image, Message, rewards_differ
 from orchestrator.reporting.evaluations import meets_threshold
-from orchestrator.store.files import read_lines
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.thinking import assistant_parts
@@ -60,8 +60,16 @@ def replies(rollout: Line) -> str:
     return "\n".join(f"{message['role']}: {text_of(message)}" for message in said)
 
 
-def text_of(message: Message) -> str:
+def image_label(image: Image) -> str:
+    """The start of the hash tells images apart, and finds the file in `images/`."""
+    return f"[image {image.width}x{image.height} {image.sha256[:8]}]"
+
+
+def text_of(message: Message, show: Callable[[Image], str] = image_label) -> str:
     """Returns a message as text. Tool calls and other structured content become JSON."""
+    if message.get("images"):
+        pieces = (each if isinstance(each, str) else show(each) for each in pieces_of(message))
+        message = with_pieces(message, pieces)
     calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
     return "\n".join(
         part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
@@ -160,7 +168,7 @@ def _read(folder: RunFolder, batch: Line) -> Iterator[Line]:
     if name := batch.get("set"):
         rollouts = folder.results.evaluation_rollouts(name, batch["step"])
     elif "file" in batch:
-        rollouts = read_lines(batch["file"])
+        rollouts = folder.results.read_rollouts(batch["file"])
     else:
         rollouts = folder.results.training_rollouts(batch["stage"], batch["step"])
     return ({"set": name} | rollout for rollout in rollouts)

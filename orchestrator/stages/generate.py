@@ -369,7 +369,10 @@ class Samples:
 
     def __iter__(self) -> Iterator[SampledTask]:
         for number, chunk in self._chunks():
-            groups = groupby(files.read_lines(self._file(number)), lambda line: line["group"])
+            groups = groupby(
+                self._resources.folder.results.read_rollouts(self._file(number)),
+                lambda line: line["group"],
+            )
             for (environment, task), (_, lines) in zip(chunk, groups, strict=True):
                 beat()
                 candidates = list(map(Candidate.from_saved, lines))
@@ -499,6 +502,7 @@ class Samples:
         rollouts = [(n, rollout) for n, group in enumerate(groups) for rollout in group.rollouts]
         place = {"stage": name, "step": number}
         lines = (place | {"group": n} | Candidate.to_saved(rollout) for n, rollout in rollouts)
+        self._resources.folder.results.add_images(rollout for _, rollout in rollouts)
         files.write_lines(self._file(number), lines)
         return [each.grade.detail for _, each in rollouts if each.grade.reward is None]
 

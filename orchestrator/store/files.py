@@ -111,8 +111,12 @@ def write_lines(path: Path, values: Iterable[Any]) -> None:
 
 def fields_of(record: Any) -> dict[str, Any]:
     """Unlike `asdict`, it doesn't copy every token of a rollout."""
-    saved = (field.name for field in fields(record) if field.metadata.get("is_saved", True))
-    return {name: getattr(record, name) for name in saved}
+    return {
+        field.name: getattr(record, field.name)
+        for field in fields(record)
+        if (is_saved := field.metadata.get("is_saved", True))
+        and (is_saved != "unless empty" or getattr(record, field.name))
+    }
 
 
 def append_line(path: Path, value: Any) -> None:

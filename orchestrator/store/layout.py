@@ -15,6 +15,9 @@ GENERATION_FILE = "generation.json"
 """Beside the rows that a stage has generated: what it sampled, kept and dropped."""
 SPLITS_FILE, SLICES_FILE = "splits.json", "slices.json"
 MORE_ROOM_FILE = "more_room.jsonl"
+IMAGES_FOLDER = "images"
+"""It is not among the `RUN_CONTENTS`, which a run may refuse or delete, since `--run-dir` may be a
+project that has a folder of this name."""
 ADAPTER_QUANTIZATION_FILE = "quantization_config.json"
 VERSIONS_KEPT = 2
 """Of the weights for replicas. One that restarts during a sync loads the older version."""

@@ -7,9 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from orchestrator.records import Group, Slice
+from orchestrator.images.messages import images_in
+from orchestrator.records import Group, Rollout, Slice
 from orchestrator.store import files
-from orchestrator.store.layout import MORE_ROOM_FILE, SLICES_FILE, step_name, steps_in
+from orchestrator.store.images import ImageFolder
+from orchestrator.store.layout import (
+    IMAGES_FOLDER,
+    MORE_ROOM_FILE,
+    SLICES_FILE,
+    step_name,
+    steps_in,
+)
 
 Line = dict[str, Any]
 
@@ -42,7 +50,8 @@ class JsonlTail:
 
 
 class ResultFiles:
-    """Rollouts are written before the line that summarises them. So if the line exists, they do."""
+    """Images are written before their rollouts, and those before the line that summarises them. So
+    if the line exists, they do."""
 
     def __init__(self, run: Path) -> None:
         self._metrics = run / "metrics.jsonl"
@@ -54,17 +63,27 @@ class ResultFiles:
         self._eval = run / "rollouts" / "eval"
         self.samples = run / "rollouts" / "generate"
         """For each stage that generates rows, a folder with a file for each chunk of its tasks."""
+        self.images = ImageFolder(run / IMAGES_FOLDER, [run / "rollouts"])
 
     def metrics(self, stage: str | None = None) -> list[Line]:
         return [line for line in files.read_lines(self._metrics) if stage in (None, line["stage"])]
 
     def add_step(self, metrics: Line, groups: Iterable[Group] | None = None) -> None:
         if groups is not None:
-            _write_rollouts(self._train / metrics["stage"], metrics, groups)
+            self._write_rollouts(self._train / metrics["stage"], metrics, groups)
         files.append_line(self._metrics, metrics)
 
     def training_rollouts(self, stage: str, step: int) -> Iterator[Line]:
-        return files.read_lines(_file(self._train / stage, step))
+        return self.read_rollouts(_file(self._train / stage, step))
+
+    def read_rollouts(self, file: Path) -> Iterator[Line]:
+        """Their messages have images in place of the references that are saved."""
+        return map(self.images.restore, files.read_lines(file))
+
+    def add_images(self, rollouts: Iterable[Rollout]) -> None:
+        for rollout in rollouts:
+            spans = (span for segment in rollout.segments for span in segment.images)
+            self.images.add_if_readable([*images_in(rollout.messages), *(s.image for s in spans)])
 
     def sample_chunks(self) -> list[Line]:
         """The `stage` of each chunk of samples, its number as `step`, and its `file`."""
@@ -82,7 +101,7 @@ class ResultFiles:
         key, earlier = (evaluation["set"], evaluation["step"]), self.evaluations()
         _keep(self._evaluations, earlier, [e for e in earlier if (e["set"], e["step"]) != key])
         self._drop_more_room(*key)
-        _write_rollouts(self._eval / evaluation["set"], evaluation, groups)
+        self._write_rollouts(self._eval / evaluation["set"], evaluation, groups)
         files.append_line(self._evaluations, evaluation)
 
     def more_room(self) -> list[Line]:
@@ -90,13 +109,14 @@ class ResultFiles:
         return list(files.read_lines(self._more_room))
 
     def add_more_room(self, line: Line, groups: Iterable[Group]) -> None:
-        _write_rollouts(self._more_room_rollouts / line["set"], line, groups)
+        self._write_rollouts(self._more_room_rollouts / line["set"], line, groups)
         files.append_line(self._more_room, line)
 
     def copy_more_room(self, source: "ResultFiles", sets: Collection[str]) -> None:
         for line in (each for each in source.more_room() if each["set"] in sets):
             self._drop_more_room(name := line["set"], step := line["step"])
-            files.copy(*(_file(r._more_room_rollouts / name, step) for r in (source, self)))
+            original, copy = (_file(r._more_room_rollouts / name, step) for r in (source, self))
+            self._copy_rollouts(source, original, copy)
             files.append_line(self._more_room, line)
 
     def _drop_more_room(self, set_name: str, step: int) -> None:
@@ -127,7 +147,7 @@ class ResultFiles:
             _file(self._eval / name, step).unlink(missing_ok=True)
 
     def evaluation_rollouts(self, set_name: str, step: int) -> Iterator[Line]:
-        return files.read_lines(_file(self._eval / set_name, step))
+        return self.read_rollouts(_file(self._eval / set_name, step))
 
     def replace_stage(self, stage: str, lines: list[Line], earlier: Collection[str]) -> None:
         others = [line for line in self.metrics() if line["stage"] != stage]
@@ -140,7 +160,7 @@ class ResultFiles:
         lines = source.metrics(stage)
         for line in lines:
             if (file := _file(source._train / stage, line["step"])).exists():
-                files.copy(file, _file(self._train / stage, line["step"]))
+                self._copy_rollouts(source, file, _file(self._train / stage, line["step"]))
         self.replace_stage(stage, lines, earlier)
         return len(lines)
 
@@ -152,7 +172,7 @@ class ResultFiles:
         places += [(source._eval, self._eval, each["set"], each["step"]) for each in evaluations]
         for old, new, name, step in places:
             if (file := _file(old / name, step)).exists():
-                files.copy(file, _file(new / name, step))
+                self._copy_rollouts(source, file, _file(new / name, step))
         files.write_lines(self._metrics, lines)
         files.write_lines(self._evaluations, evaluations)
 
@@ -165,7 +185,7 @@ class ResultFiles:
     def set_aside_in(self, folder: Path) -> "ResultFiles":
         """Opens the evaluations that `set_evaluations_aside` has moved to `folder`."""
         aside = ResultFiles(folder)
-        aside._eval = folder / self._eval.name
+        aside._eval, aside.images = folder / self._eval.name, self.images
         return aside
 
     def take_evaluations_back(self, folder: Path) -> None:
@@ -183,7 +203,7 @@ class ResultFiles:
         lines = list(filter(is_wanted, source.evaluations()))
         for line in lines:
             original, copy = (_file(r._eval / line["set"], line["step"]) for r in (source, self))
-            files.copy(original, copy)
+            self._copy_rollouts(source, original, copy)
         others = [line for line in self.evaluations() if not is_wanted(line)]
         files.write_lines(self._evaluations, others + lines)
 
@@ -208,6 +228,17 @@ class ResultFiles:
         files.drop_torn_line(self._metrics)
         files.drop_torn_line(self._evaluations)
 
+    def _write_rollouts(self, folder: Path, line: Line, groups: Iterable[Group]) -> None:
+        numbered = [(n, rollout) for n, group in enumerate(groups) for rollout in group.rollouts]
+        self.add_images(rollout for _, rollout in numbered)
+        place = {"stage": line["stage"], "step": line["step"]}
+        lines = (place | {"group": n} | files.fields_of(rollout) for n, rollout in numbered)
+        files.write_lines(_file(folder, line["step"]), lines)
+
+    def _copy_rollouts(self, source: "ResultFiles", original: Path, copy: Path) -> None:
+        self.images.copy_from(source.images, [original])
+        files.copy(original, copy)
+
 
 def _file(folder: Path, step: int) -> Path:
     return folder / f"{step_name(step)}.jsonl"
@@ -216,19 +247,3 @@ def _file(folder: Path, step: int) -> Path:
 def _keep(file: Path, lines: list[Line], kept: list[Line]) -> None:
     if len(kept) < len(lines):
         files.write_lines(file, kept)
-
-
-def _write_rollouts(folder: Path, line: Line, groups: Iterable[Group]) -> None:
-    files.write_lines(
-        _file(folder, line["step"]),
-        (
-            {
-                "stage": line["stage"],
-                "step": line["step"],
-                "group": number,
-                **files.fields_of(rollout),
-            }
-            for number, group in enumerate(groups)
-            for rollout in group.rollouts
-        ),
-    )

@@ -18,6 +18,7 @@ from orchestrator.slurm_client import QUEUE_CACHE_S, JobState, query_job_state, 
 from orchestrator.store import files
 from orchestrator.store.layout import (
     FORMAT,
+    IMAGES_FOLDER,
     LOCK_FILE,
     RUN_CONTENTS,
     RUN_FILE,
@@ -214,9 +215,14 @@ class RunFolder:
         """Undoes `claim`."""
         for name in RUN_CONTENTS:
             files.remove(self.path / name)
+        self.results.images.discard()
         if self._was_made_here:
             with suppress(OSError):  # something else has been put in it
                 self.path.rmdir()
+
+    def own_names(self) -> tuple[str, ...]:
+        """The names in the folder that hold nothing but the run's own files."""
+        return (*RUN_CONTENTS, *[IMAGES_FOLDER] * self.results.images.holds_only_images())
 
     def recover_from_kill(self) -> None:
         """Clears away or completes the writes that a killed run left unfinished."""
@@ -233,6 +239,7 @@ class RunFolder:
         for draft in (*drafts, self.published):
             with suppress(FileNotFoundError):  # the killed run's reaper is removing it too
                 files.remove(draft)
+        self.results.images.remove_drafts()
 
     def complete_config(self) -> None:
         """Writes `config.toml` if a kill interrupted `save_config`, or if it is missing."""
