@@ -119,6 +119,11 @@ class EnvironmentConfig(Kind):
         return None, None
 
     @property
+    def picture_side(self) -> int | None:
+        """If it draws a square picture for each turn, the pixels along a side of that."""
+        return None
+
+    @property
     def has_unlimited_calls(self) -> bool:
         """Whether its episodes call the user's code or servers, and only `rollout.concurrency`
         limits how many do so at once."""

@@ -30,6 +30,11 @@ def is_classifier(config: Mapping[str, Any]) -> bool:
     return any(each.endswith(CLASSIFIER) for each in _classes(config))
 
 
+def sees_images(config: Mapping[str, Any]) -> bool | None:
+    """Whether the model has a vision tower, or None if its config is not at hand."""
+    return isinstance(config.get("vision_config"), Mapping) if config else None
+
+
 def why_not_classifier(config: Mapping[str, Any]) -> str | None:
     """The end of a sentence about a model that is to score texts, or None if it may be able to."""
     if is_classifier(config) or not (classes := _classes(config)):

@@ -15,13 +15,14 @@ from orchestrator.config.issues import Issue
 from orchestrator.config.section import Fraction, Text
 from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
 from orchestrator.errors import InputError
-from orchestrator.records import Grade, Message, Task, Turn
+from orchestrator.images.messages import with_pieces
+from orchestrator.records import Grade, Image, Message, Task, Turn
 
 Turns = Annotated[int, Field(ge=1, le=200)]
 
 
 class GameConfig(EnvironmentConfig):
-    """A text game with a scripted solver."""
+    """A game with a scripted solver."""
 
     rules: Text | None = None
     """Your own wording of the rules, which open the first message."""
@@ -67,6 +68,10 @@ class Game(Session):
     def make_move(self, reply: str) -> tuple[str | None, str]:
         """Returns the move, or None if the reply has no valid one, and the text to show next."""
 
+    def pictures(self) -> list[Image]:
+        """What follows the text of each message."""
+        return []
+
     @abstractmethod
     def progress(self) -> float:
         """Between 0 and 1. It is 1 only for a win."""
@@ -90,7 +95,7 @@ class Game(Session):
         return 0 if self.is_solved else self._settings.default_max_turns - self._turns
 
     def initial_observation(self) -> InitialObservation:
-        return InitialObservation([{"role": "user", "content": self.introduction()}])
+        return InitialObservation([self._message(self.introduction())])
 
     def respond(self, reply: str) -> StepResult:
         if not self.turns_left:
@@ -99,7 +104,11 @@ class Game(Session):
         move, observation = self.make_move(reply)
         before, self._best = self._best, max(self._best, self.progress())
         return StepResult(
-            [{"role": "user", "content": "Solved." if self.is_solved else observation}],
+            [
+                {"role": "user", "content": "Solved."}
+                if self.is_solved
+                else self._message(observation)
+            ],
             reward=self._settings.progress_reward * (self._best - before),
             done=not self.turns_left,
             info={"move": move},
@@ -123,6 +132,9 @@ class Game(Session):
             raise InputError("the snapshot is damaged, or is of another task or other settings")
         self._turns, self._best, saved = json.loads(state)
         self.load(saved)
+
+    def _message(self, text: str) -> Message:
+        return with_pieces({"role": "user"}, [text, *self.pictures()])
 
     def _with_checksum(self, state: bytes) -> bytes:
         checksum = hashlib.sha256(self._identity.encode() + state).hexdigest()

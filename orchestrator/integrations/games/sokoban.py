@@ -15,9 +15,10 @@ from orchestrator.data.tasks import SeedList
 from orchestrator.environments.base import Environment
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
+from orchestrator.images.drawing import Shape, draw
 from orchestrator.integrations.games.base import Game, GameConfig, GameEnvironment, Turns
 from orchestrator.integrations.games.moves import read_move
-from orchestrator.records import Task
+from orchestrator.records import Image, Task
 from orchestrator.seeding import derive_seed
 
 ROW = 16
@@ -34,6 +35,12 @@ RULES = (
     "You are P. Push each box B onto a target T within {turns} moves. # and the edge are walls, "
     "* is a box on a target, + is you on one. Reply with one move: up, down, left or right."
 )
+PICTURE_RULES = (
+    "You are the blue circle. Push each brown box onto a red target within {turns} moves. Black "
+    "squares are walls, and a box on a target is green. Reply with one move: up, down, left or "
+    "right."
+)
+SQUARE_PIXELS = 48
 MOVES = {name: move for move in STEPS for name in (move, move[0])}
 TRAINING_LEVELS = 100_000
 MAX_REPEATS = 200
@@ -56,9 +63,10 @@ class SokobanConfig(GameConfig):
     """The most moves that a level's shortest solution has."""
     spare_moves: Annotated[int, Field(ge=0, le=200)] = 4
     """How many turns a game allows beyond `max_solution`. An invalid move uses one up."""
-    view: Literal["board", "words"] = "board"
+    view: Literal["board", "words", "picture"] = "board"
     """What follows a move: the board, or where boxes and targets lie from the player, as in
-    `Box: 1 up, 2 left.` The first message always has the board."""
+    `Box: 1 up, 2 left.` With either, the first message has the board. With `picture`, every
+    message has the board as an image, and never as text."""
     held_out: Annotated[int, Field(ge=1, le=10_000)] = 128
     """Levels to evaluate on."""
 
@@ -73,6 +81,10 @@ class SokobanConfig(GameConfig):
     @property
     def held_out_count(self) -> int:
         return self.held_out
+
+    @property
+    def picture_side(self) -> int | None:
+        return (self.size + 1) * SQUARE_PIXELS if self.view == "picture" else None
 
     @requires(Access.FILES)
     def check_levels(self, context: CheckContext) -> Iterator[Issue]:
@@ -174,8 +186,16 @@ class Sokoban(Game):
         self._shortest = self._distances[level.start]
 
     def introduction(self) -> str:
-        rules = self._config.rules or RULES.format(turns=self._config.default_max_turns)
+        config = self._config
+        if config.view == "picture":
+            return config.rules or PICTURE_RULES.format(turns=config.default_max_turns)
+        rules = config.rules or RULES.format(turns=config.default_max_turns)
         return "\n".join(dict.fromkeys([rules, self._board(), self._view()]))
+
+    def pictures(self) -> list[Image]:
+        if not (side := self._config.picture_side):
+            return []
+        return [draw(side, self._shapes(), background="black")]
 
     def make_move(self, reply: str) -> tuple[str | None, str]:
         if not (name := read_move(reply, MOVES.__contains__)):
@@ -205,6 +225,8 @@ class Sokoban(Game):
         return self._distances.get(position, float("inf")) if position else float("inf")
 
     def _view(self) -> str:
+        if self._config.view == "picture":
+            return ""
         if self._config.view == "board":
             return self._board()
         things = ("Box", self._position.boxes), ("Target", self._room.targets)
@@ -232,6 +254,21 @@ class Sokoban(Game):
         player, boxes = self._position
         symbols = "P+" if square == player else "B*" if square in boxes else ".T"
         return symbols[square in self._room.targets]
+
+    def _shapes(self) -> Iterator[Shape]:
+        """The player is smaller than a target, so that one which they stand on still shows."""
+        player, boxes = self._position
+        for square in sorted(self._room.floor):
+            y, x = ((1 + each) * SQUARE_PIXELS for each in divmod(square, ROW))
+            is_target = square in self._room.targets
+            yield Shape("square", "gray", x, y, SQUARE_PIXELS // 2)
+            yield Shape("square", "white", x, y, SQUARE_PIXELS // 2 - 1)
+            if square in boxes:
+                yield Shape("square", "green" if is_target else "brown", x, y, 18)
+            elif is_target:
+                yield Shape("circle", "red", x, y, 19)
+            if square == player:
+                yield Shape("circle", "blue", x, y, 14)
 
 
 # Each level is found by searching backwards from a win, so it has a solution.

@@ -6,6 +6,9 @@ from itertools import product
 import pytest
 
 from orchestrator.errors import InputError
+from orchestrator.images.drawing import COLORS
+from orchestrator.images.files import pixels
+from orchestrator.images.messages import pieces_of
 from orchestrator.integrations.games.moves import read_move
 from orchestrator.integrations.games.sokoban import (
     MOVES,
@@ -363,3 +366,41 @@ def test_a_sokoban_board_is_as_configured():
     game = environment.game(environment.train_tasks[0])
     squares = game.introduction().partition("\n")[2].split()
     assert (len(squares), squares.count("B"), squares.count("#"), game.turns_left) == (36, 2, 5, 7)
+
+
+def read_picture(image, size):
+    """The board, from the colors at the middle of each square and near its edge."""
+    picture, names = pixels(image), {color: name for name, color in COLORS.items()}
+    signs = {"black": "#", "white": ".", "brown": "B", "green": "*", "red": "T", "blue": "P"}
+    step = picture.width // (size + 1)
+
+    def sign(x, y):
+        both = "".join(signs[names[picture.getpixel((x + offset, y))]] for offset in (0, 17))
+        return "+" if both == "PT" else both[0]
+
+    middles = range(step, picture.width, step)
+    return "\n".join(" ".join(sign(x, y) for x in middles) for y in middles)
+
+
+@pytest.mark.extras
+def test_a_sokoban_picture_shows_the_whole_board_and_its_text_shows_none():
+    texts, signs = set(), set()
+    written, pictured = (sokoban(boxes=2, view=view) for view in ("board", "picture"))
+    for task in written.train_tasks[:8]:
+        games = (each.demonstrate(task, random.Random(0))[::2] for each in (written, pictured))
+        for as_text, as_picture in zip(*games, strict=True):
+            *text, image = pieces_of(as_picture)
+            assert as_text["content"].splitlines()[-5:] == read_picture(image, 5).splitlines()
+            texts.update(text)
+            signs.update(read_picture(image, 5).split())
+    assert signs == set(".#PBT*+")
+    (rules,) = texts
+    assert "blue circle" in rules
+
+
+@pytest.mark.parametrize(("reply", "text"), [("up", "Blocked."), ("what?", "Invalid: reply")])
+def test_a_move_that_fails_is_followed_by_the_same_picture(reply, text):
+    game = drawn("P B T\n. . .\n. . .", view="picture")
+    first, later = game.initial_observation().messages[0], game.respond(reply).observations[0]
+    assert later["images"] == first["images"] != []
+    assert later["content"].startswith(text)
