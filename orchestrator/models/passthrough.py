@@ -1,5 +1,5 @@
-"""What a checkpoint holds that `transformers` does not load, and that is saved again unchanged:
-its processor's settings, and tensors such as the layers for speculative decoding."""
+"""What a checkpoint holds that `transformers` does not load, and that is saved again:
+its processor's settings, with the pixel budget, and tensors such as the layers for speculative decoding."""
 
 import json
 import re
@@ -14,12 +14,8 @@ from torch import Tensor
 from orchestrator.models.source import ModelSource
 from orchestrator.models.tensor_files import tensor_shapes
 from orchestrator.models.text_model import Model, is_multimodal, unwrap_peft
+from orchestrator.models.vision.processor_settings import PROCESSOR_FILES, read_settings
 
-PROCESSOR_FILES = (
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 ATTRIBUTE = "passthrough"
 
@@ -62,6 +58,8 @@ def keep_passthrough(model: Any, source: ModelSource, unexpected: Iterable[str])
     that the model's class expects to be."""
     paths = map(source.find_file, PROCESSOR_FILES if is_multimodal(model) else ())
     files = {path.name: path.read_bytes() for path in paths if path}
+    if files and source.max_pixels and (settings := read_settings(source.find_file)):
+        files |= settings.with_budget(source.max_pixels).changed_files()
     patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), *map(re.escape, unexpected)]
     stored: set[str] = set()
     candidates = {}

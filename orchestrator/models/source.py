@@ -45,10 +45,13 @@ class ModelSource:
     moved."""
     added_tokens: tuple[str, ...] = ()
     """Tokens that the tokenizer and the embeddings are given, if they lack them."""
+    max_pixels: int | None = None
+    """The budget that its processor is given."""
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
-        return cls(model.base, model.revision, added_tokens=tuple(model.added_tokens or ()))
+        added = tuple(model.added_tokens or ())
+        return cls(model.base, model.revision, added_tokens=added, max_pixels=model.max_pixels)
 
     def trained_into(self, folder: Path) -> Self:
         """The weights, or the adapter, that a run on this model has saved in a folder."""
@@ -76,7 +79,8 @@ class ModelSource:
         if self.adapted:
             return self.adapted.base
         adapter = self._adapter_config()
-        return ModelSource(adapter["base_model_name_or_path"], adapter.get("revision"))
+        location = adapter["base_model_name_or_path"]
+        return ModelSource(location, adapter.get("revision"), max_pixels=self.max_pixels)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         owner = self if self._has_file("tokenizer_config.json") else self.base

@@ -1,0 +1,1 @@
+"""What a vision-language model adds to a language model."""
