@@ -76,13 +76,15 @@ def last_reply(messages: list[Message]) -> str:
 
 
 class Session(ABC):
-    """One episode, whose loop rlrun drives. It sees text, never token ids.
+    """One episode, whose loop rlrun drives. It sees messages, never token ids.
 
     A `RunError` from it ends the run. Any other exception ends the episode, which is then
     replayed to find out whether the model's replies or an outage caused it."""
 
     tool_timeout_s: float | None = None
     """The time limit for one call of a tool. The episode loop sets it."""
+    sees_images = False
+    """Whether the models in all of its seats can be shown images. The episode loop sets it."""
     stderr = ""
     """Saved with the rollout. `advance` may set it, even if it raises."""
     reads_tokens = False

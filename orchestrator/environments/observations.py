@@ -20,9 +20,14 @@ IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,[\w+/=\s-]+")
 
 
 class MediaError(RunError):
-    """An environment or a tool returned an image or audio, which models are not given."""
+    """An environment or a tool returned audio, video, or an image for a model that cannot see."""
 
-    pass
+    @classmethod
+    def of_image(cls, kind: str = "an image") -> "MediaError":
+        return cls(
+            f"the environment or a tool gave the model {kind}, but this model cannot read images; "
+            "use a vision-language model, or describe the image in words"
+        )
 
 
 def as_prompt(value: Any) -> list[Message]:

@@ -111,6 +111,9 @@ class ChatModel(Protocol):
     def thinks(self) -> bool:
         """What `Reply.thinks` will be for a reply that is streamed."""
 
+    @property
+    def sees_images(self) -> bool: ...
+
     def count_tokens(self, request: ChatRequest) -> int:
         """The length of the prompt. Any thread may call this. Raises `ReplyError`."""
 
@@ -124,6 +127,8 @@ class ChatModel(Protocol):
 class TextChatModel(ABC):
     """A person, a function or a client in a model's place. It has no tokenizer and keeps no tokens,
     so it is also its own conversation."""
+
+    sees_images = True
 
     @property
     def segments(self) -> list[Segment]:
@@ -166,6 +171,10 @@ class ReplayChatModel:
     @property
     def thinks(self) -> bool:
         return self.original.thinks
+
+    @property
+    def sees_images(self) -> bool:
+        return self.original.sees_images
 
     def count_tokens(self, request: ChatRequest) -> int:
         return self.original.count_tokens(request)

@@ -291,6 +291,7 @@ async def run_session(episode: Episode, session: Session) -> Ending:
     """Alternates the seats' replies with the session's responses, and then grades the episode."""
     limits = episode.limits
     session.tool_timeout_s = limits.tool_timeout_s or min(TOOL_TIMEOUT_S, limits.timeout_s / 2)
+    session.sees_images = all(seat.model.sees_images for seat in episode.seats.values())
     try:
         stop_reason = await _take_turns(episode, session)
     finally:
@@ -341,8 +342,7 @@ def _blank_if_unfinished(message: Message) -> Message:
 async def _take_turns(episode: Episode, session: Session) -> StopReason:
     opening = await episode.wait_for("prepare", session.prepare())
     for name, own in ((session.seat, opening), *opening.others.items()):
-        episode.seats[name].messages += redact_data(own.messages)
-        episode.seats[name].tools = redact_data(own.tools)
+        episode.seats[name].begin(own.messages, own.tools)
     while len((seat := episode.seats[session.seat]).turns) < episode.limits.max_turns:
         if seat.name is not None and not (seat.context or seat.is_fixed):
             raise RunError(f"the seat `{seat.name}` is to move, but has been told nothing")
@@ -381,7 +381,12 @@ async def _advance(episode: Episode, session: Session, turn: Turn) -> bool:
 
 def _tell(seat: Seat, step: StepResult) -> None:
     seat.reward(step.reward)
-    seat.observe(map(to_plain_data, step.observations), step.resets)
+    seat.observe(map(_as_plain_data, step.observations), step.resets)
+
+
+def _as_plain_data(message: Message) -> Message:
+    plain: Message = to_plain_data({k: v for k, v in message.items() if k != "images"})
+    return plain | {"images": message["images"]} if message.get("images") else plain
 
 
 async def _save_state(episode: Episode, session: Session, turn: Turn) -> None:

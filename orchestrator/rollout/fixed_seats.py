@@ -61,6 +61,10 @@ class FixedChatModel:
     def thinks(self) -> bool:
         return self.model.thinks
 
+    @property
+    def sees_images(self) -> bool:
+        return self.model.sees_images
+
     def count_tokens(self, request: ChatRequest) -> int:
         return self.model.count_tokens(request)
 

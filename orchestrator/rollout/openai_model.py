@@ -46,6 +46,7 @@ class OpenAIChatModel:
     name: str
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     thinks = False
+    sees_images = True
     """Its replies are not streamed, and each says so for itself."""
 
     async def check(self, sampling: SamplingParams = GREETING_SAMPLING) -> None:

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from orchestrator.environments.observations import MediaError
 from orchestrator.errors import RunError
-from orchestrator.records import Grade, Message, Turn, rounded_sum
+from orchestrator.images.messages import pieces_of, with_pieces
+from orchestrator.records import IMAGE_MARK, Grade, Message, Turn, rounded_sum
 from orchestrator.redaction import redact_data
 from orchestrator.rollout.chat_model import ChatModel, Conversation, Reply
 from orchestrator.wording import counted
@@ -48,21 +50,37 @@ class Seat:
         return bool(self.turns) and self.turns[-1].has_unfinished_thinking
 
     def prepare_observation(self, message: Message) -> Message:
-        return self.conversation.prepare_observation(
+        """The limit cuts only text. An image that comes after the cut follows what is left."""
+        shown = self.conversation.prepare_observation(
             redact_data(message), self._max_observation_tokens
         )
+        if not (images := shown.get("images")):
+            return shown
+        cut_off = len(images) - shown["content"].count(IMAGE_MARK)
+        return shown | {"content": shown["content"] + IMAGE_MARK * cut_off}
+
+    def begin(self, messages: list[Message], tools: list[dict[str, Any]]) -> None:
+        self.messages += map(self._readable, redact_data(messages))
+        self.tools = redact_data(tools)
 
     def observe(self, messages: Iterable[Message], resets: bool) -> None:
         """A named seat may be told several things between two of its turns. Those become one
         message, since many chat templates insist that the roles alternate."""
         if resets:
             self.context_start = len(self.messages)
-        for message in map(self.prepare_observation, messages):
+        for message in map(self.prepare_observation, map(self._readable, messages)):
             last = self.messages[-1] if len(self.messages) > self.context_start else {}
             if self.name is not None and last.get("role") == message["role"] == "user":
-                self.messages[-1] = last | {"content": f"{last['content']}\n\n{message['content']}"}
+                self.messages[-1] = with_pieces(
+                    last, [*pieces_of(last), "\n\n", *pieces_of(message)]
+                )
             else:
                 self.messages.append(message)
+
+    def _readable(self, message: Message) -> Message:
+        if message.get("images") and not self.model.sees_images:
+            raise MediaError.of_image()
+        return message
 
     def add(self, reply: Reply) -> Turn:
         turn = reply.turn

@@ -109,6 +109,10 @@ class TokenChatModel:
     def thinks(self) -> bool:
         return self.renderer.thinks
 
+    @property
+    def sees_images(self) -> bool:
+        return getattr(self.renderer, "processor", None) is not None
+
     def count_tokens(self, request: ChatRequest) -> int:
         return self.start_conversation(sys.maxsize).count_tokens(request)
 

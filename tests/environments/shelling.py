@@ -28,6 +28,7 @@ class Script:
 
     steps: tuple
     name = "script"
+    sees_images = False
     segments = ()
 
     def start_conversation(self, *_, **__):

@@ -21,7 +21,7 @@ class Scripted:
     """Gives the next of its replies to each seed that it has not met. With one episode at a time,
     that is the order of the samples."""
 
-    name, thinks, segments = "scripted", False, ()
+    name, thinks, sees_images, segments = "scripted", False, False, ()
 
     def __init__(self, replies):
         self._replies, self._said = iter(replies), {}

@@ -47,7 +47,7 @@ GRADER = '[[environment.graders]]\nkind = "python"\nfunction = "./own.py:%s"\n'
 class Player:
     """Picks each reply by the request's seed."""
 
-    name, thinks, segments = "player", False, ()
+    name, thinks, sees_images, segments = "player", False, False, ()
 
     def __init__(self, moves):
         self._moves = moves
