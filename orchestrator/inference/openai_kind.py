@@ -66,6 +66,7 @@ class OpenAIEngineKind(EngineKind):
             settings.concurrency(on_gpu=False),
             settings.rollout.timeout_s,
             topology.extra_body or {},
+            settings.model.max_pixels,
         )
         keys = ConfigKeys(
             "topology.url",

@@ -10,10 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
 from orchestrator.errors import InputError
+from orchestrator.images.messages import images_in
+from orchestrator.openai_api.image_parts import with_image_parts
 from orchestrator.openai_api.refusals import (
     BAD_KEY,
     FULL_CONTEXT,
     NO_CREDIT,
+    NO_IMAGES,
     OUTPUT_LIMIT,
     RATE_LIMIT,
     ProviderHttpClient,
@@ -39,14 +42,15 @@ GREETING = [{"role": "user", "content": "Say hello, and nothing else."}]
 GREETING_TOKENS = 16
 
 Result = TypeVar("Result")
-Failure = Literal["too_long", "refused", "rate_limited", "lost", "unusable"]
+Failure = Literal["too_long", "refused", "no_images", "rate_limited", "lost", "unusable"]
 
 
 class EndpointError(Exception):
     """A request got no reply.
 
     With `too_long` and `refused`, the request is the cause. With `rate_limited` and `lost`, it may
-    get one later. With `unusable`, no other request will get one either.
+    get one later. With `unusable`, no other request will get one either, and with `no_images`, none
+    that has an image.
     """
 
     def __init__(self, kind: Failure, message: str) -> None:
@@ -73,6 +77,8 @@ class Endpoint:
     timeout_s: float
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     """The user's own fields, which every request has as they are."""
+    max_pixels: int | None = None
+    """A larger image is scaled down before it is sent."""
 
 
 class OpenAIClient:
@@ -88,6 +94,8 @@ class OpenAIClient:
         self._reported: set[str] = set()
         self._answered_at = self._wait_until = 0.0
         self._lost_in_a_row = 0
+        self.sees_images: bool | None = None
+        """None until the endpoint has answered an image, or said that it takes none."""
 
     async def check(self, body: dict[str, Any], read: Callable[[Any], Result]) -> Result | None:
         """Makes one real request, and raises `InputError` if it fails. A rate limit is not waited
@@ -105,7 +113,7 @@ class OpenAIClient:
 
     async def complete(self, body: dict[str, Any], read: Callable[[Any], Result]) -> Result:
         """Raises `EndpointError`. `read` parses the reply, and if it raises `ValueError`, the
-        request is retried."""
+        request is retried. The body's `messages` may have `images`."""
         loop = asyncio.get_running_loop()
         if not self._slots or self._slots[0] is not loop:
             self._slots = loop, asyncio.Semaphore(self.endpoint.concurrency)
@@ -140,6 +148,9 @@ class OpenAIClient:
     async def _complete(
         self, body: dict[str, Any], read: Callable[[Any], Result], waits_for_limits: bool
     ) -> Result:
+        if has_images := bool(images_in(messages := body.get("messages", ()))):
+            parts = await asyncio.to_thread(with_image_parts, messages, self.endpoint.max_pixels)
+            body = body | {"messages": parts}
         began, failures, sent = time.monotonic(), 0, body
         backoff = Backoff(math.inf, FIRST_DELAY_S, MAX_DELAY_S)
         # An error may only seem to be about a parameter, as when a tool's argument has its name.
@@ -153,11 +164,17 @@ class OpenAIClient:
             sent = self._request(body, self._refusals | refusals)
             reply = await self._post(self._route, sent)
             self._refusals |= refusals
+            if has_images:
+                self.sees_images = True
             self._report(dropped_settings(body, sent))
             return self._read(reply, read)
 
         async def pause_after(error: HttpError) -> float:
             nonlocal failures
+            if has_images and error.code == NO_IMAGES and not self.sees_images:
+                self.sees_images = False
+                advice = f"choose a model that sees images in {self._keys.model}"
+                raise EndpointError("no_images", f"{_with_reason(error)}; {advice}")
             if error.status in (400, 422):
                 known = self._refusals | refusals
                 if self._request(body, known | {error.code}) != self._request(body, known):

@@ -15,6 +15,7 @@ NO_CREDIT = "insufficient_quota"
 BAD_KEY = "invalid_api_key"
 FULL_CONTEXT = "context_length_exceeded"
 OUTPUT_LIMIT = "output_limit_reached"
+NO_IMAGES = "images_not_supported"
 NOT_BOTH = "temperature_with_top_p"
 GREEDY_TOP_P = "top_p_with_greedy"
 UNSUPPORTED = "unsupported_"
@@ -32,6 +33,10 @@ _CAUSES = {
     f"{UNSUPPORTED}max_tokens": r"use \W?max_completion_tokens|unsupported parameter\W+max_tokens",
     NOT_BOTH: r"temperature\W+and\W+top_p\W+cannot both",
     GREEDY_TOP_P: r"top_p must be 1 when using greedy",
+    NO_IMAGES: r"not an? (multi-?modal|vision)|at most 0 image|content\W+must be a string"
+    r"|(not support|n't support|cannot (see|read)|found that support|required for|unknown variant)"
+    r"\W+(images?(_url)?|vision|multi-?modal)\b(?! (format|type|size))"
+    r"|(images?(_url)?|vision|multi-?modal)( inputs?| content)?\W+(is |are )?(not|only) supported",
 }
 _IS_UNSUPPORTED = re.compile(
     r"unsupported|not support|unknown|unrecognized|not permitted|not allowed|deprecated"

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
+from orchestrator.images.messages import images_in
 from orchestrator.inference.engine import ContextLimitError, SamplingParams
 from orchestrator.records import Message, Segment, ToolCall, Turn
 from orchestrator.thinking import leading_thinking
@@ -18,6 +19,8 @@ OnPiece = Callable[[bool, str], None]
 
 CHARACTERS_PER_TOKEN = 4
 """An estimate, for where there is no tokenizer."""
+PIXELS_PER_TOKEN, MAX_IMAGE_TOKENS = 750, 1600
+"""Likewise for an image, which providers scale down if it is large."""
 
 UNANSWERED_CALL_S = 2.0
 """How long a replay holds a harness's call for which it has no reply. One that ended or crashed
@@ -215,8 +218,10 @@ class ReplayConversation:
 
 def estimate_tokens(request: ChatRequest) -> int:
     """The length of the prompt, for a model whose tokenizer is not at hand."""
-    characters = len(json.dumps([request.tools, request.messages], ensure_ascii=False))
-    return characters // CHARACTERS_PER_TOKEN
+    text = json.dumps([request.tools, request.messages], ensure_ascii=False, default=lambda _: 0)
+    areas = (image.width * image.height for image in images_in(request.messages))
+    seen = sum(min(-(-area // PIXELS_PER_TOKEN), MAX_IMAGE_TOKENS) for area in areas)
+    return len(text) // CHARACTERS_PER_TOKEN + seen
 
 
 def closing_stops(stop: Iterable[str]) -> tuple[str, ...]:

@@ -4,11 +4,13 @@ import math
 import re
 import sys
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from typing import Any
 
 from orchestrator.config.settings import Settings
 from orchestrator.data.messages import whole_text
 from orchestrator.errors import RunError
+from orchestrator.images.messages import pieces_of, with_pieces
 from orchestrator.inference.engine import ContextLimitError, ReplyError, SamplingParams
 from orchestrator.inference.openai_kind import OpenAIEngineKind
 from orchestrator.openai_api.client import GREETING, GREETING_TOKENS, EndpointError, OpenAIClient
@@ -46,8 +48,12 @@ class OpenAIChatModel:
     name: str
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     thinks = False
-    sees_images = True
     """Its replies are not streamed, and each says so for itself."""
+
+    @property
+    def sees_images(self) -> bool:
+        """An endpoint does not say so until it is sent one."""
+        return self.client.sees_images is not False and find_spec("PIL") is not None
 
     async def check(self, sampling: SamplingParams = GREETING_SAMPLING) -> None:
         """Raises `InputError` unless the model answers a greeting under these settings."""
@@ -144,7 +150,7 @@ def _engine_error(error: EndpointError) -> Exception:
         return RunError(str(error))
     if error.kind == "too_long":
         return ContextLimitError(str(error))
-    return ReplyError(str(error), is_transient=error.kind != "refused")
+    return ReplyError(str(error), is_transient=error.kind not in ("refused", "no_images"))
 
 
 def _apply_stop_strings(reply: Reply, sampling: SamplingParams) -> Reply:
@@ -185,9 +191,9 @@ def outgoing_messages(messages: list[Message]) -> list[Message]:
             results = {call["id"]: _empty_result(call["id"]) for call in calls}
             sent += [to_wire_message(message), *results.values()]
         elif result := results.pop(message.get("tool_call_id", ""), None):
-            result["content"] = message["content"]
+            result |= with_pieces({}, pieces_of(message))
         else:
-            sent.append({"role": "user", "content": message["content"]})
+            sent.append(with_pieces({"role": "user"}, pieces_of(message)))
     return sent
 
 

@@ -64,7 +64,7 @@ class SentReplies:
 def message_key(message: Message) -> object:
     """Two messages with the same key differ at most in their thinking, ids and outer spaces."""
     calls = [call.get("function") for call in message.get("tool_calls") or ()]
-    return message["role"], (message.get("content") or "").strip(), calls
+    return message["role"], (message.get("content") or "").strip(), calls, message.get("images")
 
 
 def _call_ids(message: Message) -> list[str]:

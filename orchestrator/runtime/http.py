@@ -32,6 +32,8 @@ MAX_REPLY_BYTES = 32 * 2**20
 KEEP_ALIVE_S = 4.0
 MAX_SERVER_MESSAGE = 400
 UNIX_SCHEME = "unix://"
+_QUOTED_FILE = re.compile(rb"(?<=;base64,)[\w+/=\\]+")
+"""A server's error may quote an image of the request."""
 
 HttpFailure = Literal["unreachable", "timeout", "broken", "malformed", "too_large", "status"]
 
@@ -199,6 +201,7 @@ class HttpClient:
             raise HttpError("malformed", f"{shown} sent a reply that is not JSON") from None
 
     def status_error(self, path: str, status: int, body: bytearray, wait_s: float = 0) -> HttpError:
+        body = bytearray(_QUOTED_FILE.sub(b"...", body))
         code, reason = self.error_code(body), self.error_reason(body)
         message = f"{self.url}{path} answers {status}" + (f" ({code})" if code else "")
         start = self.redact(reason[: 2 * MAX_SERVER_MESSAGE])[:MAX_SERVER_MESSAGE]
