@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, compress, pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, SupportsBytes
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.thinking import ReplyParts, assistant_parts
@@ -33,8 +33,8 @@ class Image:
     width: int
     """This and the height are those of the picture when it is turned upright."""
     height: int
-    source: bytes | Path = field(compare=False, repr=False, metadata={"is_saved": False})
-    """The file's content, or where that is."""
+    source: SupportsBytes | Path = field(compare=False, repr=False, metadata={"is_saved": False})
+    """The file's content, or where that is. `images.files.file_content` reads either."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,8 @@ from orchestrator.config.rollout import DEFAULT_CONCURRENCY
 from orchestrator.config.section import (
     DataSource,
     HubData,
+    ImageColumns,
+    ImagesKey,
     ImportPath,
     ListedRows,
     Name,
@@ -183,6 +185,9 @@ class RowsConfig(EnvironmentConfig):
     map: ImportPath | None = None
     """A function, as `./file.py:name`, that takes each row and returns columns to add or replace,
     or None to drop the row."""
+    images: ImagesKey = None
+    """The column with a row's images, as a path, bytes or a list of them, or false for none.
+    Default: in a `dataset`, `images` or `image` if that holds images."""
     held_out: PositiveInt | Share | None = None
     """How many prompts to hold out, up to half, or a share such as 0.1. Default:
     `evaluation.instances`, or about a tenth."""
@@ -239,6 +244,11 @@ class RowsConfig(EnvironmentConfig):
         """A hashable function that identifies a row's task, if no prompt and not the whole row
         does."""
         return None
+
+    @property
+    def image_columns(self) -> ImageColumns:
+        """Unless the config names a column, the rows stay as they are written."""
+        return ImageColumns(self.images or None)
 
     def expected_columns(self) -> list[str]:
         """The columns that it is known to read. They help to find a file's header."""

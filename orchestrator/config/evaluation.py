@@ -6,7 +6,16 @@ from pydantic import Discriminator, NonNegativeFloat, NonNegativeInt, PositiveIn
 
 from orchestrator.config.graders import Graders
 from orchestrator.config.rollout import StopStrings
-from orchestrator.config.section import DataSource, Fraction, ImportPath, Name, Section, Text, TopP
+from orchestrator.config.section import (
+    DataSource,
+    Fraction,
+    ImagesKey,
+    ImportPath,
+    Name,
+    Section,
+    Text,
+    TopP,
+)
 from orchestrator.config.tools import McpServer, ToolSource
 from orchestrator.config.traits import Trait
 
@@ -51,6 +60,9 @@ class EvaluationSet(Measurement):
     map: ImportPath | Literal[False] | None = None
     """A function that reshapes or drops its rows, or false for none. Default: the first
     environment's."""
+    images: ImagesKey = None
+    """The column with a row's images, or false for none. Default: the first environment's if the
+    rows have it, or else `images` or `image` if that holds images."""
     prompt: Text | None = None
     """The user's message, as a Jinja template that can use the row's columns. Default: the first
     environment's."""

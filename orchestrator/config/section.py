@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -247,6 +247,27 @@ DataFolders = Annotated[
     InputType.DATA,
     Product.ROWS,
 ]
+
+
+ImagesKey = Text | Literal[False] | None
+USUAL_IMAGE_COLUMNS = ("images", "image")
+
+
+class ImageColumns(NamedTuple):
+    """Where to look for the images of a row."""
+
+    named: str | None = None
+    usual: tuple[str, ...] = ()
+    """Columns that are used if they turn out to hold images."""
+    of_messages: tuple[str, ...] = ()
+    """Columns of messages, whose parts may carry images."""
+
+    @classmethod
+    def of(cls, images: ImagesKey, of_messages: tuple[str, ...]) -> Self:
+        return cls(images or None, USUAL_IMAGE_COLUMNS if images is None else (), of_messages)
+
+
+NO_IMAGES = ImageColumns()
 
 
 @dataclass(frozen=True)

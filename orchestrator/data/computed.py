@@ -16,8 +16,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from orchestrator.config.section import HubData, ListedRows, is_python_source
+from orchestrator.config.section import (
+    NO_IMAGES,
+    HubData,
+    ImageColumns,
+    ListedRows,
+    is_python_source,
+)
 from orchestrator.data.fingerprints import hash_without_id, source_hash
+from orchestrator.data.image_reader import with_images
 from orchestrator.data.readers import ParsedRow, RowFormat, RowReader, RowSource
 from orchestrator.data.rows import MappedRow, Row, parse_row
 from orchestrator.errors import InputError
@@ -33,12 +40,15 @@ def is_computed(source: RowSource, map_path: str | None) -> bool:
 
 
 def open_rows(
-    source: RowSource, expected: Iterable[str] = (), map_path: str | None = None
+    source: RowSource,
+    expected: Iterable[str] = (),
+    map_path: str | None = None,
+    images: ImageColumns = NO_IMAGES,
 ) -> RowReader:
     """A reader of the source's rows as they are after `map`, whose import path may be given."""
     if is_computed(source, map_path):
-        return ComputedReader(source, map_path)
-    return RowReader(source, expected)
+        return with_images(ComputedReader(source, map_path), images)
+    return with_images(RowReader(source, expected), images)
 
 
 class _Spool:

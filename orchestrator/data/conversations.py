@@ -20,7 +20,7 @@ from orchestrator.records import Message, Task
 LAYOUTS_READ = (
     "`messages`, `conversations`, `instruction` and `output`, or `prompt` and `completion`"
 )
-MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
 
 
 class Layout(NamedTuple):
@@ -161,8 +161,8 @@ def _unfit_for_sft(row: Row) -> str | None:
         )
     if column := next((each for each in MEDIA_COLUMNS if row.get(each)), None):
         return (
-            f"the row has `{column}`, and models are given text only; give the stage a `map` that "
-            "drops the row or the column"
+            f"the row has `{column}`, and models are given only text and images; give the stage "
+            "a `map` that drops the row or the column"
         )
     return None
 

@@ -30,7 +30,8 @@ from orchestrator.data.rows import (
     normalize_column,
     without_labels,
 )
-from orchestrator.records import Message, Task
+from orchestrator.images.messages import images_in
+from orchestrator.records import IMAGE_MARK, Image, Message, Task
 
 ID_COLUMNS = ("task_id", "id")
 TASK_COLUMNS = (*PROMPT_COLUMNS, "question", "problem")
@@ -43,7 +44,12 @@ PHRASE_CHARACTERS = 20
 """A single word shorter than this, such as a number, may well occur in unrelated tasks."""
 END_OF_TEXT = 0
 """Follows the sentences of each text in `Fingerprint.sentences`."""
-CANONICAL = json.JSONEncoder(sort_keys=True, ensure_ascii=False, check_circular=False, default=repr)
+CANONICAL = json.JSONEncoder(
+    sort_keys=True,
+    ensure_ascii=False,
+    check_circular=False,
+    default=lambda value: value.sha256 if isinstance(value, Image) else repr(value),
+)
 
 
 class Fingerprint(NamedTuple):
@@ -127,7 +133,7 @@ def prompt_fingerprint(
     Without `is_compared`, only what the split needs is computed, in half the time. The result then
     cannot be compared with the rows of another file or run."""
     messages = without_started_reply(messages or prompt_builder.messages(task, keep_roles=True))
-    contents = _contents(messages)
+    contents, images = _contents(messages), _images_hash(messages)
     values = prompt_builder.prompt.values(task.row) if prompt_builder.prompt else {}
     used = values | prompt_builder.system.values(task.row) if prompt_builder.system else values
     own = [] if prompt_builder.prompt else contents[bool(prompt_builder.system) :]
@@ -137,18 +143,41 @@ def prompt_fingerprint(
         own + (filling if is_sorted else _texts(map(used.get, sorted(used, key=normalize_column))))
     )
     if not is_compared:
-        row = task.row.source if isinstance(task.row, MappedRow) else key
-        return Fingerprint(key, row, _prompt_hash(messages, contents), key)
+        row = task.row.source if isinstance(task.row, MappedRow) else key ^ images
+        found = Fingerprint(key, row, _prompt_hash(messages, contents), key)
+        return _with_images(found, images) if images else found
     shown = {normalize_column(column.partition(".")[0]) for column in used}
     row = _row_hash(task.row, [name for name in ID_COLUMNS if name not in shown])
-    return _from_messages(key, row, messages, contents, contents, filling)
+    found = _from_messages(key, row, messages, contents, contents, filling)
+    if not images:
+        return found
+    return _with_images(found, images, are_values=bool(prompt_builder.prompt) and not values)
 
 
 def conversation_fingerprint(task: Task, messages: list[Message]) -> Fingerprint:
     """For an SFT row, which holds a whole conversation."""
     prompt, shown = prompt_messages(messages), [m for m in messages if m["role"] != "assistant"]
     contents, row = _contents(prompt), _row_hash(task.row)
-    return _from_messages(hash_texts(contents), row, prompt, contents, _contents(shown), [])
+    found = _from_messages(hash_texts(contents), row, prompt, contents, _contents(shown), [])
+    return _with_images(found, images) if (images := _images_hash(shown)) else found
+
+
+def _images_hash(messages: list[Message]) -> int:
+    """0 if there are none."""
+    return hash_texts(each.sha256 for each in found) if (found := images_in(messages)) else 0
+
+
+def _with_images(text: Fingerprint, images: int, are_values: bool = False) -> Fingerprint:
+    """Mixes the images into the hashes of the text, which then match only beside the same images.
+
+    If they `are_values`, nothing else fills the prompt, so they alone identify the task."""
+    own = [END_OF_TEXT if each == END_OF_TEXT else each ^ images for each in text.sentences]
+    if own:
+        end = own.index(END_OF_TEXT)
+        own = [images, *own[: end + 1], *([images, END_OF_TEXT] if are_values else own[end + 1 :])]
+    return Fingerprint(
+        text.key ^ images, text.row, text.prompt ^ images, text.question ^ images, own
+    )
 
 
 def row_fingerprint(task: Task) -> Fingerprint:
@@ -256,7 +285,10 @@ def _has_phrase(texts: list[str]) -> bool:
 
 
 def _contents(messages: list[Message]) -> list[str]:
-    return [_normalize(message["content"]) for message in messages]
+    return [
+        _normalize(each["content"].replace(IMAGE_MARK, "") if "images" in each else each["content"])
+        for each in messages
+    ]
 
 
 def _texts(values: Iterable[Any]) -> list[str]:
@@ -289,6 +321,8 @@ def _as_text(value: Any) -> str:
         return _normalize(value)
     if isinstance(value, dict | list):
         return CANONICAL.encode(value)
+    if isinstance(value, Image):
+        return value.sha256
     return "" if value is None else str(value)
 
 

@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from orchestrator.data.rows import ABSENT, column_value, find_column
 from orchestrator.errors import InputError, describe_error
+from orchestrator.records import Image
 
 NUMERAL = re.compile(r"\s*[-+]?\d+(\.\d+)?\s*")
 NULL_FIX = "fill it in, or test it with `{% if ... %}`"
@@ -43,9 +44,11 @@ def _column(row: Mapping[str, Any], key: str) -> Any:
     return value
 
 
-def _reject_null(value: Any) -> Any:
+def _require_printable(value: Any) -> Any:
     if value is None:
         raise NullError(f"a value that it uses is null; {NULL_FIX}")
+    if isinstance(value[0] if isinstance(value, list) and value else value, Image):
+        raise InputError("an image cannot be written as text; put <image> where it is to be shown")
     return value
 
 
@@ -70,7 +73,7 @@ class _RowEnvironment(ImmutableSandboxedEnvironment):
 
 
 JINJA = _RowEnvironment(
-    undefined=StrictUndefined, finalize=_reject_null, keep_trailing_newline=True
+    undefined=StrictUndefined, finalize=_require_printable, keep_trailing_newline=True
 )
 del JINJA.filters["random"], JINJA.globals["lipsum"]  # their output would not depend on the seed
 JINJA.tests["none"] = lambda value: value is None or isinstance(value, _Null)

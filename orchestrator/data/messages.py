@@ -1,16 +1,21 @@
 """Reads messages and tools as people store them, and gives them the one shape that rlrun uses.
 
 In that shape `content` is text, an assistant's thinking is `reasoning_content`, a call has an id
-and a dict of arguments, a tool's result names its call, and no key is null."""
+and a dict of arguments, a tool's result names its call, and no key is null.
+Images are in `images`, with a mark for each in the text."""
 
 import re
 from collections.abc import Sequence
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError
+from orchestrator.images.files import ImageError
+from orchestrator.images.messages import Piece, pieces_of, with_pieces
+from orchestrator.images.values import image_from, image_of_part, is_image_part, is_pil_image
 from orchestrator.plain_data import JSON_DECODER, to_plain_data, to_text
-from orchestrator.records import Message
+from orchestrator.records import IMAGE_MARK, Image, Message
 from orchestrator.thinking import THINK_CLOSE, THINK_OPEN, join_thinking
 
 Tool = dict[str, Any]
@@ -41,15 +46,19 @@ class MessageError(InputError):
 
 
 def read_messages(
-    value: Any, tools: Sequence[Tool] = (), path: str = "messages", keep_roles: bool = False
+    value: Any,
+    tools: Sequence[Tool] = (),
+    path: str = "messages",
+    keep_roles: bool = False,
+    folders: Sequence[Path] = (),
 ) -> list[Message]:
     """Raises `MessageError`. The role `developer` becomes `system`, and `function` becomes `tool`,
-    unless `keep_roles` is set."""
+    unless `keep_roles` is set. Only with `folders` to look in may an image be given by its path."""
     if not isinstance(value, list):
         raise MessageError(path, f"must be a list of messages, not {value!r:.40}")
     if all(map(_is_plain, value)):
         return list(value)
-    messages = [_read_message(each, f"{path}.{n}") for n, each in enumerate(value)]
+    messages = [_read_message(each, f"{path}.{n}", folders) for n, each in enumerate(value)]
     is_filled = is_null_filled(value)
     for number, message in enumerate(messages):
         if message["role"] == "developer" and not keep_roles:
@@ -105,7 +114,10 @@ def _from_turn(value: Any, path: str) -> Message:
         if calls := [each["value"] for each in content if each["type"] == "tool_call"]:
             turn["tool_calls"] = calls
         said = (each for each in content if each["type"] != "tool_call")
-        content = [{"type": each["type"], "text": each["value"]} for each in said] or ""
+        content = [
+            {"type": each["type"], "image" if is_image_part(each) else "text": each["value"]}
+            for each in said
+        ] or ""
     return {"role": SHAREGPT_ROLES[speaker], "content": content, **turn}
 
 
@@ -141,26 +153,69 @@ def read_content(content: Any, path: str = "content") -> tuple[str, str]:
     """Returns the text and the thinking. Parts are joined by line breaks."""
     if isinstance(content, str):
         return content, ""
+    for number, part in enumerate(content if isinstance(content, list) else [content]):
+        if _is_image(part):
+            raise MessageError(f"{path}.{number}", "an image cannot go here, where only text may")
+    pieces, thinking = read_pieces(content, path)
+    return "".join(map(str, pieces)), thinking
+
+
+def read_pieces(
+    content: Any, path: str = "content", folders: Sequence[Path] = ()
+) -> tuple[list[Piece], str]:
+    """Returns the texts and the images in order, and the thinking. Texts that follow each other are
+    joined by line breaks. Nothing is put around an image, which is for the chat template to do."""
+    if isinstance(content, str):
+        return [content], ""
     if not isinstance(content, list | dict):
         raise MessageError(path, f"must be text or a list of text parts, not {content!r:.40}")
-    texts, thoughts = [], []
+    pieces: list[Piece] = []
+    thoughts = []
     for number, part in enumerate(content if isinstance(content, list) else [content]):
         match _without_nulls(part):
             case str(text):
-                texts.append(text)
+                _add_text(pieces, text)
+            case given if _is_image(given):
+                pieces.append(_read_image(given, f"{path}.{number}", folders))
             case {"type": str(kind)} as given if kind in THINKING_PARTS:
                 thought = given.get(kind, given.get("text", ""))
                 thoughts.append(read_content(thought, f"{path}.{number}.{kind}")[0])
             case {"type": kind} if kind not in TEXT_PARTS:
-                reason = (
-                    f"a part of type `{kind!s:.40}` is not supported; models are given text only"
-                )
+                reason = f"a part of type `{kind!s:.40}` is not supported; only text and images are"
                 raise MessageError(f"{path}.{number}", reason)
             case {"text": str(text)} | {"refusal": str(text)}:
-                texts.append(text)
+                _add_text(pieces, text)
             case _:
                 raise MessageError(f"{path}.{number}", 'must be {"type": "text", "text": "..."}')
-    return "\n".join(texts), "\n".join(filter(None, thoughts))
+    return pieces, "\n".join(filter(None, thoughts))
+
+
+def _add_text(pieces: list[Piece], text: str) -> None:
+    follows_text = bool(pieces) and isinstance(pieces[-1], str)
+    pieces.append(f"{pieces.pop()}\n{text}" if follows_text else text)
+
+
+def _is_image(part: Any) -> bool:
+    return is_image_part(part) or isinstance(part, Image) or is_pil_image(part)
+
+
+def _read_image(value: Any, path: str, folders: Sequence[Path]) -> Image:
+    try:
+        return (image_of_part if is_image_part(value) else image_from)(value, folders)
+    except ImageError as error:
+        raise MessageError(path, str(error)) from None
+
+
+def _with_listed_images(
+    pieces: list[Piece], listed: Any, path: str, folders: Sequence[Path]
+) -> list[Piece]:
+    """A message's `images` are rlrun's own if its text marks them. Ollama's go before the text."""
+    values = listed if isinstance(listed, list) else [listed]
+    images = [_read_image(each, f"{path}.{n}", folders) for n, each in enumerate(values)]
+    match pieces:
+        case [str(text)] if text.count(IMAGE_MARK) == len(images):
+            return pieces_of({"content": text, "images": images})
+    return [*images, *pieces]
 
 
 def has_parts(content: Any) -> bool:
@@ -192,17 +247,27 @@ def _is_plain(value: Any) -> bool:
     return is_pair and value.get("role") in ("system", "user", "assistant")
 
 
-def _read_message(value: Any, path: str) -> Message:
+def _read_message(value: Any, path: str, folders: Sequence[Path]) -> Message:
     """Reads all but the calls. `content` is None if there is none."""
     message = {key: each for key, each in as_object(value, path).items() if each is not None}
     if not isinstance(role := message.get("role"), str):
         raise MessageError(f"{path}.role", "must be text, such as `user` or `assistant`")
-    content, thinking = message.get("content"), ""
+    content, listed = message.get("content"), message.pop("images", None)
     if role in ("tool", "function") and content is not None and not has_parts(content):
         content = to_text(content)
-    if content is not None:
-        content, thinking = read_content(content, f"{path}.content")
-    message["content"] = content
+    pieces, thinking = read_pieces([] if content is None else content, f"{path}.content", folders)
+    if listed:
+        pieces = _with_listed_images(pieces, listed, f"{path}.images", folders)
+    message = (
+        with_pieces(message, pieces)
+        if pieces or content is not None
+        else message | {"content": None}
+    )
+    if role == "assistant" and "images" in message:
+        raise MessageError(
+            f"{path}.content",
+            "has an image, which the assistant cannot write; move it to the user's message",
+        )
     if role != "assistant":
         if thinking:
             raise MessageError(f"{path}.content", "has thinking, which only an assistant's may")

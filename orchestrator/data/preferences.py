@@ -32,6 +32,7 @@ from orchestrator.data.prompts import (
     prompt_messages,
 )
 from orchestrator.data.row_dataset import RowKind
+from orchestrator.data.row_images import place_images, row_images
 from orchestrator.data.rows import Row, list_columns
 from orchestrator.records import Message, Task
 
@@ -69,7 +70,7 @@ class Pair:
     template_kwargs: dict[str, Any]
     margin: float | None
     text: PairText | None
-    """Set if the row has strings, and not messages."""
+    """Set if the row has strings, and neither messages nor images."""
 
 
 class _Stored(NamedTuple):
@@ -89,17 +90,19 @@ def read_pair(task: Task) -> Pair:
     if media := next((each for each in MEDIA_COLUMNS if row.get(each)), None):
         raise RowError(
             task,
-            f"the row has `{media}`, and models are given text only; give the stage a `map` that "
-            "drops the row or the column",
+            f"the row has `{media}`, and models are given only text and images; give the stage "
+            "a `map` that drops the row or the column",
         )
     try:
         if isinstance(request := row.get("input"), dict) and "messages" in request:  # OpenAI
             row = Row(row | {"prompt": request["messages"], "tools": request.get("tools")})
-        stored = _stored(task, row, columns)
+        stored, images = _stored(task, row, columns), row_images(row)
         given, is_filled = stored_tools(row), is_null_filled(stored.chosen)
         tools = [] if given is None else read_tools(given, is_filled)
-        chosen = read_messages(stored.chosen, tools, columns[0])
-        rejected = read_messages(stored.rejected, tools, columns[1])
+        chosen = read_messages(place_images(stored.chosen, images, columns[0]), tools, columns[0])
+        rejected = read_messages(
+            place_images(stored.rejected, images, columns[1]), tools, columns[1]
+        )
         options, margin = _template_kwargs(row), _margin(row)
     except MessageError as error:
         raise RowError(task, str(error)) from None
@@ -112,7 +115,13 @@ def read_pair(task: Task) -> Pair:
         pairs = enumerate(zip(chosen, rejected, strict=False))
         start = next((n for n, (a, b) in pairs if a != b), min(len(chosen), len(rejected)))
     pair = Pair(
-        chosen[:start], chosen[start:], rejected[start:], tools, options, margin, stored.text
+        chosen[:start],
+        chosen[start:],
+        rejected[start:],
+        tools,
+        options,
+        margin,
+        None if images else stored.text,
     )
     if problem := _nothing_to_learn(pair, chosen, rejected, *columns):
         raise NothingToLearnError(task, problem)

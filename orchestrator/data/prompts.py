@@ -4,6 +4,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.data.messages import MessageError, read_messages
+from orchestrator.data.row_images import place_images, row_images
 from orchestrator.data.rows import (
     ABSENT,
     MalformedRowError,
@@ -143,14 +144,17 @@ def decode_task_messages(value: Any, task: Task) -> Any:
 
 
 def _as_messages(prompt: Any, task: Task, keep_roles: bool) -> list[Message]:
-    if not prompt or (isinstance(prompt, str) and prompt.isspace()):
+    images = row_images(task.row)
+    if not images and (not prompt or (isinstance(prompt, str) and prompt.isspace())):
         raise RowError(task, "the prompt is empty; fill it in, or remove the row")
-    if isinstance(prompt, str):
-        return [{"role": "user", "content": prompt}]
+    if isinstance(prompt, str) or not prompt:
+        prompt = [{"role": "user", "content": prompt or ""}]
+        if not images:
+            return prompt  # type: ignore[no-any-return]
     if not isinstance(prompt, list):
         raise RowError(task, "a prompt must be text or a list of messages")
     try:
-        return read_messages(prompt, keep_roles=keep_roles)
+        return read_messages(place_images(prompt, images), keep_roles=keep_roles)
     except MessageError as error:
         raise RowError(task, str(error)) from None
 

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from orchestrator.config.issues import Severity
-from orchestrator.config.section import HubData
+from orchestrator.config.section import HubData, ImageColumns, ImagesKey
 from orchestrator.data.computed import open_rows
 from orchestrator.data.fingerprints import Fingerprinter, Fingerprints
 from orchestrator.data.overlap import OverlapIndex
@@ -24,6 +24,10 @@ from orchestrator.wording import counted
 log = logging.getLogger(__name__)
 
 MAX_SHOWN_LEFT_OUT = 10
+MESSAGE_COLUMNS = (
+    *("messages", "conversations", "prompt", "question", "input", "completion", "response"),
+    *("chosen", "rejected", "chosen_messages", "rejected_messages"),
+)
 
 
 class RowKind(NamedTuple):
@@ -52,6 +56,7 @@ class RowDataSettings(Protocol):
     row_kind: ClassVar[RowKind]
     data: str | HubData | None
     map: str | None
+    images: ImagesKey
     validation_data: str | HubData | None
     validation_rows: int | None
     batch_size: int
@@ -120,6 +125,10 @@ class RowDataset:
         return {position for position, each in enumerate(rows.indices) if each in shared}
 
 
+def image_columns(settings: RowDataSettings) -> ImageColumns:
+    return ImageColumns.of(settings.images, MESSAGE_COLUMNS)
+
+
 def validation_size(settings: RowDataSettings, prompts: int) -> int:
     """How many of this many distinct prompts are held out for validation."""
     kind = settings.row_kind
@@ -147,7 +156,7 @@ def split_for_validation(
 
 def _read(source: str | HubData, settings: RowDataSettings) -> RowStore:
     kind = settings.row_kind
-    reader = open_rows(source, kind.columns, settings.map)
+    reader = open_rows(source, kind.columns, settings.map, image_columns(settings))
     store = RowStore(reader, kind.name, kind.fingerprint, is_split=True)
     if len(left_out := store.left_out) > max_left_out(len(store) + len(left_out)):
         rule = f"{LEFT_OUT_RULE}; a `map` can drop more"

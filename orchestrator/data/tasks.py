@@ -167,10 +167,10 @@ def row_tasks(
     """The training tasks and the evaluation tasks."""
     columns, train = config.expected_columns(), None
     if config.train:
-        reader = open_rows(config.rows_of(config.train), columns, config.map)
+        reader = open_rows(config.rows_of(config.train), columns, config.map, config.image_columns)
         train = RowStore(reader, "train", fingerprint, is_split=not config.eval)
     if config.eval:
-        reader = open_rows(config.rows_of(config.eval), columns, config.map)
+        reader = open_rows(config.rows_of(config.eval), columns, config.map, config.image_columns)
         held_out = RowStore(reader, "eval", fingerprint)
         return TaskList.whole(train) if train else (), TaskList.whole(held_out)
     return split_tasks(train, config) if train else ((), ())

@@ -7,9 +7,9 @@ from orchestrator.config.checks import CheckContext
 from orchestrator.config.environment import PromptedConfig, RowsConfig
 from orchestrator.config.graders import OptionalGraders
 from orchestrator.config.issues import Issue
-from orchestrator.config.section import Text
+from orchestrator.config.section import ImageColumns, Text
 from orchestrator.data.fingerprints import Fingerprint, prompt_fingerprint, row_fingerprint
-from orchestrator.data.prompts import PromptBuilder, RowError
+from orchestrator.data.prompts import PROMPT_COLUMNS, PromptBuilder, RowError
 from orchestrator.data.tasks import row_tasks
 from orchestrator.environments.base import Environment
 from orchestrator.records import Task
@@ -37,6 +37,10 @@ class DatasetConfig(PromptedConfig, RowsConfig):
         if self.row_tools is None and self.call_tool:
             return True
         return self.row_tools
+
+    @property
+    def image_columns(self) -> ImageColumns:
+        return ImageColumns.of(self.images, () if self.prompt else PROMPT_COLUMNS)
 
     def check(self, context: CheckContext) -> Iterator[Issue]:
         if not self.graders and context.needs_rewards:

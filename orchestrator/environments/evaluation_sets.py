@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
 from orchestrator.config.graders import without_relative
+from orchestrator.config.section import ImagesKey
 from orchestrator.data.tasks import TaskList
 from orchestrator.environments.agent.config import AgentConfig
 from orchestrator.environments.base import Environment
@@ -45,6 +46,7 @@ def agent_of_set(config: EvaluationSet, first: EnvironmentConfig | None) -> Agen
     if not isinstance(first, AgentConfig) or any(each is not None for each in own):
         return None
     rows = {"train": None, "eval": config.data, "held_out": None, "map": map_of_set(config, first)}
+    rows |= {"images": images_of_set(config, first)}
     keys = {"name": config.name, "graders": without_relative(config.graders or first.graders)}
     return first.for_evaluation().model_copy(update=rows | keys)
 
@@ -78,6 +80,12 @@ def map_of_set(config: EvaluationSet, first: EnvironmentConfig | None) -> str | 
     return config.map or None
 
 
+def images_of_set(config: EvaluationSet, first: EnvironmentConfig | None) -> ImagesKey:
+    if config.images is None and isinstance(first, DatasetConfig | AgentConfig):
+        return first.images
+    return config.images
+
+
 def environment_of_set(config: EvaluationSet, defaults: EnvironmentConfig | None) -> RowsConfig:
     """The environment that evaluates a set from `[[evaluation.sets]]`."""
     if agent := agent_of_set(config, defaults):
@@ -90,6 +98,7 @@ def environment_of_set(config: EvaluationSet, defaults: EnvironmentConfig | None
         name=config.name,
         eval=config.data,
         map=map_of_set(config, defaults),
+        images=images_of_set(config, defaults),
         prompt=setting_owner("prompt", config, defaults).prompt,
         system=setting_owner("system", config, defaults).system,
         graders=graders,

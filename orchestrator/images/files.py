@@ -1,12 +1,22 @@
-"""Reads image files, and gives their pixels as a person would see them."""
+"""Reads image files, and checks them before anything depends on them."""
 
 import base64
 import hashlib
+import os
+import stat
+from functools import lru_cache
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, SupportsBytes
 
 from orchestrator.errors import InputError, describe_error, require_extra
+from orchestrator.images.colors import as_seen, orientation
+from orchestrator.images.formats import (
+    FORMATS,
+    media_type_of,
+    why_unreadable,
+    without_metadata,
+)
 from orchestrator.records import Image
 
 if TYPE_CHECKING:
@@ -14,7 +24,9 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 32 * 2**20
 MAX_PIXELS = 64_000_000
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+MAX_ASPECT_RATIO = 200
+"""Qwen's processors refuse more, and the others would shrink a side to nothing."""
+TOO_MANY_PIXELS = f"is too large, with over {MAX_PIXELS:,} pixels; scale it down"
 
 
 class ImageError(InputError):
@@ -27,8 +39,13 @@ def read_image(source: "bytes | Path | PIL.Image.Image") -> Image:
     if not isinstance(source, bytes | Path):
         source = encode_png(source)
     data = _content(source)
-    media_type, picture = _decode(data)
-    return Image(hashlib.sha256(data).hexdigest(), media_type, *picture.size, source)
+    sha256, media_type = _identify(data, source)
+    return Image(sha256, media_type, *_checked_size(data, source), source)
+
+
+def identify_image(source: bytes | Path) -> Image:
+    """Checks what can be checked without Pillow. The width and the height are 0."""
+    return Image(*_identify(_content(source), source), 0, 0, source)
 
 
 def file_content(image: Image) -> bytes:
@@ -39,62 +56,110 @@ def file_content(image: Image) -> bytes:
 
 
 def pixels(image: Image) -> "PIL.Image.Image":
-    """The picture in RGB, upright, and on white where it is transparent."""
-    return _decode(file_content(image))[1]
+    """The picture in RGB, upright, and on white where it is transparent. Of an animation or a file
+    with several pages, it is the first."""
+    return as_seen(_open(file_content(image)))
 
 
 def encode_png(picture: "PIL.Image.Image") -> bytes:
     buffer = BytesIO()
-    _as_seen(picture).save(buffer, "PNG")
+    try:
+        as_seen(picture).save(buffer, "PNG", compress_level=3)
+    except Exception as error:  # Pillow reads a picture's file only now
+        raise ImageError(f"the image cannot be decoded ({describe_error(error)})") from None
     return buffer.getvalue()
 
 
+@lru_cache(maxsize=8)  # a group's requests send the same images
 def data_url(image: Image) -> str:
-    """For another program, which is to see the same `pixels`."""
-    return f"data:image/png;base64,{base64.b64encode(encode_png(pixels(image))).decode()}"
+    """For another program, which is to see the same `pixels`, and none of the file's metadata."""
+    picture = _open(data := file_content(image))
+    is_plain = picture.mode in ("RGB", "L", "P") and not picture.has_transparency_data
+    if is_plain and orientation(picture) == 1 and (bare := without_metadata(data)):
+        return f"data:{image.media_type};base64,{base64.b64encode(bare).decode()}"
+    return f"data:image/png;base64,{base64.b64encode(encode_png(picture)).decode()}"
 
 
 def read_data_url(url: str) -> Image:
     """Any other URL is refused, and never fetched."""
+    return read_image(data_url_content(url))
+
+
+def data_url_content(url: str) -> bytes:
     header, _, payload = url.partition(",")
-    if not (header.startswith("data:") and header.endswith(";base64")):
+    if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
         raise ImageError("an image must be a `data:` URL in Base64, since rlrun fetches no URL")
+    return decode_base64(payload)
+
+
+def decode_base64(text: str) -> bytes:
+    """Also takes the alphabet for URLs, line breaks, and a lack of padding."""
     try:
-        return read_image(base64.b64decode(payload))
+        return base64.b64decode(text + "==", altchars=b"-_")
     except ValueError as error:
         raise ImageError(f"the image's Base64 is damaged ({error})") from None
 
 
-def _content(source: bytes | Path) -> bytes:
-    if isinstance(source, Path):
-        try:
-            with source.open("rb") as file:
-                source = file.read(MAX_BYTES + 1)
-        except OSError as error:
-            raise ImageError(f"cannot read the image {source}: {error.strerror}") from None
-    if len(source) > MAX_BYTES:
-        raise ImageError(f"the image's file is over the limit of {MAX_BYTES >> 20} MiB")
-    return source
+def _fault(source: object, problem: str) -> ImageError:
+    name = f"the image {source}" if isinstance(source, Path) else "the image"
+    return ImageError(f"{name} {problem}")
 
 
-def _decode(data: bytes) -> tuple[str, "PIL.Image.Image"]:
+def _content(source: SupportsBytes) -> bytes:
+    data = _read_file(source) if isinstance(source, Path) else bytes(source)
+    if len(data) > MAX_BYTES:
+        raise _fault(source, f"is too large, at over {MAX_BYTES >> 20} MiB; scale it down")
+    return data
+
+
+def _read_file(path: Path) -> bytes:
+    try:
+        # Opening or reading a pipe or a device might never end.
+        if not stat.S_ISREG((status := os.stat(path)).st_mode):  # noqa: PTH116
+            raise _fault(path, "is a folder, a pipe or a device; name a file")
+        with path.open("rb") as file:
+            return file.read(min(status.st_size, MAX_BYTES) + 1)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ImageError(f"cannot read the image {path}: {reason}") from None
+
+
+def _identify(data: bytes, source: bytes | Path) -> tuple[str, str]:
+    if not (media_type := media_type_of(data)):
+        raise _fault(source, why_unreadable(data))
+    return hashlib.sha256(data).hexdigest(), media_type
+
+
+def _open(data: bytes) -> "PIL.Image.Image":
     import PIL.Image
+
+    return PIL.Image.open(BytesIO(data), formats=list(FORMATS))
+
+
+def _checked_size(data: bytes, source: bytes | Path) -> tuple[int, int]:
+    """Decodes all of the file, since one that is cut short has a sound header."""
+    from PIL.Image import DecompressionBombError, DecompressionBombWarning
 
     try:
-        picture = PIL.Image.open(BytesIO(data), formats=FORMATS)
-        if picture.width * picture.height <= MAX_PIXELS:
-            return picture.get_format_mimetype() or "", _as_seen(picture)
+        picture = _open(data)
+        width, height = picture.size
+        if width * height <= MAX_PIXELS:
+            picture.draft(None, (1, 1))  # a JPEG file is then decoded at an eighth of its size
+            picture.load()
+    except (DecompressionBombError, DecompressionBombWarning):
+        raise _fault(source, TOO_MANY_PIXELS) from None
     except Exception as error:  # each of Pillow's decoders raises its own kinds
-        raise ImageError(f"the image cannot be decoded ({describe_error(error)})") from None
-    raise ImageError(f"the image has over {MAX_PIXELS:,} pixels")
-
-
-def _as_seen(picture: "PIL.Image.Image") -> "PIL.Image.Image":
-    import PIL.Image
-    import PIL.ImageOps
-
-    upright = PIL.ImageOps.exif_transpose(picture)
-    if not upright.has_transparency_data:
-        return upright.convert("RGB")
-    white = PIL.Image.new("RGBA", upright.size, "white")
-    return PIL.Image.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
+        is_header = type(error).__name__ == "UnidentifiedImageError"
+        reason = "its header is not valid" if is_header else describe_error(error)
+        raise _fault(source, f"is damaged, and cannot be decoded ({reason})") from None
+    if width * height > MAX_PIXELS:
+        raise _fault(source, TOO_MANY_PIXELS)
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise _fault(
+            source,
+            f"is {width:,} by {height:,} pixels, and one side may be at most {MAX_ASPECT_RATIO} "
+            "times the other; crop or pad it",
+        )
+    if picture.format == "TIFF":  # Pillow turns this format upright as it loads it
+        return picture.size
+    return (height, width) if orientation(picture) > 4 else (width, height)

@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from orchestrator.config.checks import CheckContext
 from orchestrator.config.issues import Issue
-from orchestrator.config.section import DataSource, Fraction, ImportPath
+from orchestrator.config.section import DataSource, Fraction, ImagesKey, ImportPath
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import RowBatch, describe_length
 from orchestrator.config.training import TrainingConfig, whole_steps
@@ -32,6 +32,9 @@ class RowStage(TrainingStage):
     map: ImportPath | None = None
     """A function, as `./file.py:name`, that takes each row of `data` and `validation_data`, and
     returns columns to add or replace, or None to drop the row."""
+    images: ImagesKey = None
+    """The column with a row's images, as a path, bytes or a list of them, or false for none.
+    Default: `images` or `image`, if that holds images."""
     validation_data: DataSource | None = None
     """Rows to validate on. Default: rows held out of `data`."""
     validation_rows: Annotated[NonNegativeInt | None, Trait.FIXED_ONCE_BEGUN] = None

@@ -22,7 +22,12 @@ from orchestrator.config.stages import UnloadedStageConfig
 from orchestrator.data.computed import ComputedReader, is_computed
 from orchestrator.data.overlap import OverlapIndex
 from orchestrator.data.readers import RowReader
-from orchestrator.data.row_dataset import RowDataSettings, split_for_validation, validation_size
+from orchestrator.data.row_dataset import (
+    RowDataSettings,
+    image_columns,
+    split_for_validation,
+    validation_size,
+)
 from orchestrator.data.rows import find_column
 from orchestrator.data.slices import no_such_column
 from orchestrator.data.splits import BASE_MODEL, NOTHING_TO_HOLD_OUT, split_rows
@@ -174,7 +179,7 @@ class _StageReader:
             return
         usage = environment_usage(key, config, self._settings)
         if isinstance(config, RowsConfig):
-            usage = replace(usage, map=config.map)
+            usage = replace(usage, map=config.map).with_images(config.image_columns)
         self._add(*usage.issues)
         if isinstance(config, GeneratedConfig):
             train, held_out = self._generate(key, config, usage)
@@ -195,7 +200,9 @@ class _StageReader:
             self._evaluate(tasks, config.name, key, config)
 
     def _read_stage_rows(self, spec: RowDataSettings) -> None:
-        usage = RowUsage(RowRequirements(row_kind=spec.row_kind), map=spec.map)
+        usage = RowUsage(
+            RowRequirements(row_kind=spec.row_kind, images=image_columns(spec)), map=spec.map
+        )
         key, counts = f"{OWN_TABLE}.data", self._data.rows
         if tasks := self._read_file(key, spec.data, usage):
             if counts.get(key) == len(tasks.indices) + len(tasks.rows.scan.left_out):

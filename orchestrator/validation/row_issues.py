@@ -12,6 +12,7 @@ from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, R
 from orchestrator.config.evaluation import EvaluationSet
 from orchestrator.config.graders import GraderConfig, without_relative
 from orchestrator.config.issues import Issue, Severity
+from orchestrator.config.section import ImageColumns
 from orchestrator.config.settings import Settings
 from orchestrator.data.prompts import NAME_PROMPT_COLUMN, PROMPT_COLUMNS, row_template
 from orchestrator.data.readers import DATA_SUFFIXES
@@ -20,6 +21,7 @@ from orchestrator.environments.evaluation_sets import (
     NO_GRADERS,
     agent_of_set,
     continues_final_message,
+    environment_of_set,
     map_of_set,
     setting_owner,
 )
@@ -58,6 +60,9 @@ class RowUsage:
     @property
     def prompt_keys(self) -> tuple[str, ...]:
         return self.keys.get("prompt", ()) + self.keys.get("system", ())
+
+    def with_images(self, columns: ImageColumns) -> "RowUsage":
+        return replace(self, requirements=self.requirements._replace(images=columns))
 
     def key(self, setting: str | GraderKey) -> str:
         if isinstance(setting, str):
@@ -106,7 +111,7 @@ def evaluation_set_usage(key: str, named: EvaluationSet, settings: Settings) -> 
         is_graded = bool(without_relative(owners["graders"].graders or ()))
     usage = replace(usage, map=map_of_set(named, first))
     if is_graded:
-        return usage
+        return usage.with_images(environment_of_set(named, first).image_columns)
     ungraded = Issue(key, NO_GRADERS, related=(f"{key}.graders", "environment.0"))
     return replace(usage, issues=(ungraded, *usage.issues))
 

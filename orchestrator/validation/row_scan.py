@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.config.issues import Severity
-from orchestrator.config.section import ListedRows
+from orchestrator.config.section import NO_IMAGES, ImageColumns, ListedRows
 from orchestrator.data.fingerprints import (
     Fingerprinter,
     Fingerprints,
     prompt_fingerprint,
     row_fingerprint,
 )
+from orchestrator.data.image_reader import with_images
 from orchestrator.data.prompts import (
     PROMPT_COLUMNS,
     MissingColumnError,
@@ -101,6 +102,7 @@ class RowRequirements(NamedTuple):
     """An environment's own parser of a row, which may raise `RowError`. It must be hashable."""
     is_compared: bool = True
     """Whether the rows are searched for overlap with others, which takes more hashes."""
+    images: ImageColumns = NO_IMAGES
 
     @property
     def unrecognised_row(self) -> Cause | None:
@@ -180,6 +182,7 @@ class _Scanner:
         return self._scan
 
     def read(self, reader: RowReader) -> Scan:
+        reader = with_images(reader, self._requirements.images, is_checked_only=True)
         self.run(reader.scan()).has_lines = reader.has_lines
         if isinstance(reader.source, ListedRows):
             self._scan.origins = reader.source.origins

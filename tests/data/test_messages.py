@@ -142,7 +142,7 @@ def test_a_null_that_the_author_wrote_stays():
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("messages.1.content", [{"type": "image"}], "messages.1.content.0`: .*`image`.*text only"),
+        ("messages.1.content", [{"type": "image"}], "messages.1.content.0`: the part has no image"),
         ("messages.1.content", None, "messages.1`: has no `content`"),
         ("messages.1.content", 7, "must be text or a list of text parts, not 7"),
         (ARGUMENTS, "{'item': 'nail'}", "function.arguments`: is not valid JSON"),
