@@ -3,6 +3,7 @@ import logging
 import os
 import time
 from copy import copy
+from functools import cache
 from unittest.mock import AsyncMock
 
 import pytest
@@ -110,3 +111,11 @@ def project(tmp_path, tiny_model, monkeypatch):
     # To try to fool its reward would add a fifth of a second to each of hundreds of launches.
     monkeypatch.setattr("orchestrator.validation.preflight.warn_of_gameable_rewards", AsyncMock())
     return Project(tmp_path, tiny_model)
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Gives the folder of a family's tiny vision-language model."""
+    from tests import tiny_vision
+
+    return cache(lambda family: tiny_vision.save(tmp_path_factory.mktemp(family), family))

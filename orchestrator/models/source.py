@@ -28,6 +28,7 @@ from orchestrator.heartbeat import writing_to
 from orchestrator.models.families import TOKEN_TABLE, usable_context
 from orchestrator.models.hub_files import download_snapshot
 from orchestrator.models.support import why_unsupported
+from orchestrator.models.vision.processor_settings import PROCESSOR_TEMPLATE_FILE
 from orchestrator.store.layout import is_adapter_folder
 
 DEFAULT_SERVED_CONTEXT = 32_768
@@ -83,7 +84,7 @@ class ModelSource:
         return ModelSource(location, adapter.get("revision"), max_pixels=self.max_pixels)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        owner = self if self._has_file("tokenizer_config.json") else self.base
+        owner = self._tokenizer_owner
         with explaining_load_errors(self):
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
                 owner.location, **owner.options
@@ -92,7 +93,7 @@ class ModelSource:
             if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):
                 raise ValueError("it has no tokenizer files")
             # Some multimodal checkpoints keep their template only in their processor's old file.
-            if not tokenizer.chat_template and (file := owner.find_file("chat_template.json")):
+            if not tokenizer.chat_template and (file := owner.find_file(PROCESSOR_TEMPLATE_FILE)):
                 tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
         known = tokenizer.get_vocab() if self.added_tokens else {}
         if new := [token for token in self.added_tokens if token not in known]:
@@ -103,6 +104,19 @@ class ModelSource:
                 )
             tokenizer.add_tokens(list(new), special_tokens=True)
         return tokenizer
+
+    def processor_template(self) -> str | None:
+        """The chat template that a processor prefers to its tokenizer's, if there is one."""
+        owner = self._tokenizer_owner
+        if owner.is_folder and not owner._has_file(PROCESSOR_TEMPLATE_FILE):
+            return None  # an adapter's own template replaces both of its base's
+        with explaining_load_errors(self):
+            file = owner.find_file(PROCESSOR_TEMPLATE_FILE)
+            return str(json.loads(file.read_bytes())["chat_template"]) if file else None
+
+    @property
+    def _tokenizer_owner(self) -> "ModelSource":
+        return self if self._has_file("tokenizer_config.json") else self.base
 
     def added_token_ids(self) -> list[int]:
         """Those of `added_tokens`, and of any other rows that the embeddings get with them."""

@@ -1,5 +1,6 @@
 """The renderer, which turns messages into a model's tokens, and its tokens back into a reply."""
 
+import copy
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,10 +13,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.model import ModelConfig
-from orchestrator.records import Message, ToolCall
+from orchestrator.errors import InputError
+from orchestrator.images.messages import images_in, pieces_of, with_pieces
+from orchestrator.models.vision.processor import Processor, load_processor
+from orchestrator.models.vision.processor_settings import PROCESSOR_TEMPLATE_FILE
+from orchestrator.records import Image, ImageSpan, Message, ModelInput, ToolCall
 from orchestrator.rollout.chat_format import ChatFormat
 from orchestrator.rollout.chat_model import cut_at_stop
 from orchestrator.rollout.format_probes import TAG, Marks, learn_format
+from orchestrator.rollout.image_text import ImageText, with_inline_images
 from orchestrator.rollout.template_messages import in_template_shape, with_template_thinking
 from orchestrator.rollout.tool_calls.parser import HERMES
 from orchestrator.rollout.tool_calls.support import ToolSupport, probe_tool_support
@@ -32,6 +38,10 @@ MAX_KEPT_VARIANTS = 64
 MAX_JOINED_TOKENS = 64
 """How many tokens are tried together for a whole character, before they count as invalid."""
 INVALID = "\N{REPLACEMENT CHARACTER}"
+CANNOT_SEE = (
+    "the model cannot read images, and this conversation has one; use a vision-language model "
+    "whose checkpoint has its processor's files"
+)
 
 # transformers gives a template only plain data, so the time is a table that a macro reads.
 _FIXED_CLOCK = """{% macro strftime_now(format) %}{% set time = namespace(text=format) %}
@@ -61,8 +71,14 @@ class Renderer:
         template_kwargs: Mapping[str, Any],
         declared_eos_ids: Iterable[int] = (),
         now: datetime | None = None,
+        processor: Processor | None = None,
+        processor_template: str | None = None,
     ) -> None:
-        """`now` is the time that the template sees. By default, it reads the clock."""
+        """`now` is the time that the template sees. By default, it reads the clock. Without a
+        `processor`, images are refused. `processor_template` is its chat template, where that
+        differs from the tokenizer's."""
+        self.processor, self._processor_template = processor, processor_template
+        self._image_text = ImageText(processor, self._apply) if processor else None
         self.tokenizer, self._template_kwargs, self._now = tokenizer, template_kwargs, now
         own_eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._token_texts: dict[int, str] = {}
@@ -77,16 +93,24 @@ class Renderer:
         if (key := repr(kwargs)) in self._variants:
             return self._variants[key]
         merged = {**self._template_kwargs, **kwargs}
-        variant = Renderer(self.tokenizer, merged, self._declared_eos_ids, self._now)
+        vision = self.processor, self._processor_template
+        variant = Renderer(self.tokenizer, merged, self._declared_eos_ids, self._now, *vision)
         if len(self._variants) < MAX_KEPT_VARIANTS:
             self._variants[key] = variant
         return variant
 
-    def without_template_kwargs(self) -> "Renderer":
-        """A renderer that leaves the template its defaults."""
-        if not self._template_kwargs:
+    def for_reward_model(self) -> "Renderer":
+        """A renderer that leaves the template its defaults, and reads no images."""
+        if not self._template_kwargs and not self.processor:
             return self
         return Renderer(self.tokenizer, {}, self._declared_eos_ids, self._now)
+
+    @cached_property
+    def _with_processor_template(self) -> "Renderer":
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template = self._processor_template
+        kwargs, eos_ids = self._template_kwargs, self._declared_eos_ids
+        return Renderer(tokenizer, kwargs, eos_ids, self._now, self.processor)
 
     # What is learned
 
@@ -169,7 +193,17 @@ class Renderer:
     def render(
         self, messages: list[Message], tools: list[Any], add_generation_prompt: bool = True
     ) -> str:
-        """Renders a conversation, with tools described in plain text if the template lacks them."""
+        """Renders a conversation, with tools described in plain text if the template lacks them.
+
+        If it has images, only `encode_with_images` can encode the text."""
+        if images_in(messages):
+            if not self.processor:
+                raise InputError(CANNOT_SEE)
+            if self._processor_template:
+                other = self._with_processor_template
+                if not tools or other.tool_support.parser == self.tool_support.parser:
+                    return other.render(messages, tools, add_generation_prompt)
+            messages = list(map(with_inline_images, messages))
         messages = [with_template_thinking(message, self.format) for message in messages]
         if tools or any(each.get("tool_calls") or each["role"] == "tool" for each in messages):
             messages, tools = self.tool_support.adapt(messages, tools)
@@ -178,7 +212,8 @@ class Renderer:
     def _render_in_shape(
         self, messages: list[Message], tools: list[Any], add_generation_prompt: bool
     ) -> str:
-        return self._apply(in_template_shape(messages, self.format), tools, add_generation_prompt)
+        apply = self._image_text.render if self._image_text else self._apply
+        return apply(in_template_shape(messages, self.format), tools, add_generation_prompt)
 
     def _apply(self, messages: list[Message], tools: list[Any], add_generation_prompt: bool) -> str:
         if not self.tokenizer.chat_template:
@@ -200,6 +235,35 @@ class Renderer:
                 return str(apply(tools=None))
         return str(apply(tools=tools))
 
+    def escape(self, text: str) -> str:
+        """Returns a reply as `render` would hold it, in which a vision token's text stays text."""
+        return str(self._image_text.escape(text)) if self._image_text else text
+
+    def unescape(self, text: str) -> str:
+        return "".join(self._between_escapes(text))
+
+    def expand_images(self, text: str, images: Sequence[Image]) -> tuple[str, list[Image]]:
+        """Gives a rendered text its images' placeholders. Returns those of `images` that it has."""
+        return self._image_text.expand(text, images) if self._image_text else (text, [])
+
+    def image_spans(
+        self, ids: Sequence[int], images: Sequence[Image], offset: int = 0
+    ) -> list[ImageSpan]:
+        """Finds the images in the tokens of an expanded text that starts at `offset`."""
+        return self._image_text.spans(ids, images, offset) if self._image_text and images else []
+
+    def encode_with_images(self, text: str, images: Sequence[Image]) -> ModelInput:
+        """Encodes a rendered prompt, given the images of its messages."""
+        text, shown = self.expand_images(text, images)
+        ids = self.encode_prompt(text)
+        return ModelInput.from_tokens(ids, self.image_spans(ids, shown))
+
+    def encode_conversation(
+        self, messages: list[Message], tools: list[Any], add_generation_prompt: bool = True
+    ) -> ModelInput:
+        text = self.render(messages, tools, add_generation_prompt)
+        return self.encode_with_images(text, images_in(messages))
+
     def encode_prompt(self, text: str) -> list[int]:
         """A chat template writes its own BOS token. If there is no template, the tokenizer adds
         it."""
@@ -207,11 +271,21 @@ class Renderer:
 
     def encode_with_start(self, text: str) -> list[int]:
         """Encodes a text after the tokens that the tokenizer starts any text with."""
-        ids: list[int] = self.tokenizer.encode(text, verbose=False)
-        return ids[:-1] if len(ids) > 1 and ids[-1] in self.eos_ids else ids
+        first, *rest = self._between_escapes(text)
+        ids: list[int] = self.tokenizer.encode(first, verbose=False)
+        ids = ids[:-1] if len(ids) > 1 and ids[-1] in self.eos_ids else ids
+        return ids + self._encode_apart(rest)
 
     def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        first, *rest = self._between_escapes(text)
+        ids: list[int] = self.tokenizer.encode(first, add_special_tokens=False, verbose=False)
+        return ids + self._encode_apart(rest)
+
+    def _between_escapes(self, text: str) -> list[str]:
+        return self._image_text.between_escapes(text) if self._image_text else [text]
+
+    def _encode_apart(self, pieces: list[str]) -> list[int]:
+        return [token for piece in pieces for token in self.encode_after("\n", piece)]
 
     def encode_after(self, before: str, text: str) -> list[int]:
         """Encodes a text that follows another. Some tokenizers add a space to a text on its own."""
@@ -220,14 +294,25 @@ class Renderer:
         return whole[len(start) :] if whole[: len(start)] == start else self.encode(text)
 
     def prepare_observation(self, message: Message, max_tokens: int | None) -> Message:
-        """Cuts a message to the limit, and breaks up marks so that its text cannot end a turn."""
-        content = message["content"]
+        """Cuts a message to the limit, and breaks up marks so that its text cannot end a turn.
+        The limit is on its text, and every image stays."""
+        if not message.get("images"):
+            return message | {"content": self._observed(message["content"], max_tokens)}
+        pieces = pieces_of(message)
+        for index, piece in enumerate(pieces):
+            if isinstance(piece, str):
+                pieces[index] = text = self._observed(piece, max_tokens)
+                if max_tokens is not None:
+                    max_tokens = max(0, max_tokens - len(self.encode(text)))
+        return with_pieces(message, pieces)
+
+    def _observed(self, content: str, max_tokens: int | None) -> str:
         if max_tokens is not None:
             content = content[: MAX_TOKEN_CHARACTERS * max_tokens]
         content = self._mark_starts.sub("\\g<0>\N{ZERO WIDTH SPACE}", content)
         if max_tokens is not None and len(ids := self.encode(content)) > max_tokens:
             content = self.decode(ids[:max_tokens])
-        return message | {"content": content}
+        return content
 
     @cached_property
     def _mark_starts(self) -> re.Pattern[str]:
@@ -303,7 +388,8 @@ class Renderer:
         `start` is the part of the reply that was written for the model, after the prompt."""
         decode = self.decode_within_text if start else self.decode
         text = decode(ids[:-1] if ids[-1] in self.eos_ids else ids)
-        return cut_at_stop(text, stop, kept_stop, self.format.thinking.opened_by(prompt) + start)
+        written = self.format.thinking.opened_by(prompt) + self.unescape(start)
+        return cut_at_stop(text, stop, kept_stop, written)
 
     def read(self, text: str, tools: list[Any] | None = None, call_opening: str = "") -> ReadReply:
         """Reads a reply's text. It has calls only if `tools` is given, and none in thinking.
@@ -343,6 +429,9 @@ class Renderer:
     def save(self, folder: Path) -> None:
         """Saves the tokenizer beside a model, and has that model stop where its turns end."""
         self.tokenizer.save_pretrained(folder)
+        if self._processor_template and isinstance(self.tokenizer.chat_template, str):
+            own = json.dumps({"chat_template": self._processor_template})
+            (folder / PROCESSOR_TEMPLATE_FILE).write_text(own + "\n", encoding="utf-8")
         if not (path := folder / "generation_config.json").exists():  # an adapter has none
             return
         config = json.loads(path.read_bytes())
@@ -363,4 +452,14 @@ def load_renderer(
 ) -> Renderer:
     tokenizer = source.tokenizer()
     tokenizer.chat_template = config.chat_template or tokenizer.chat_template
-    return Renderer(tokenizer, config.chat_template_kwargs, source.declared_eos_ids(), now)
+    processor, template = load_processor(source, tokenizer), None
+    if processor and not config.chat_template:
+        template = source.processor_template()
+    return Renderer(
+        tokenizer,
+        config.chat_template_kwargs,
+        source.declared_eos_ids(),
+        now,
+        processor,
+        None if template == tokenizer.chat_template else template,
+    )

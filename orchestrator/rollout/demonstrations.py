@@ -7,11 +7,12 @@ from typing import Any
 
 from orchestrator.data.prompts import RowError
 from orchestrator.data.sft import is_trained_on, sampled_token_ids, sft_messages, sft_tools
-from orchestrator.errors import describe_error
+from orchestrator.errors import InputError, describe_error
+from orchestrator.images.messages import images_in
 from orchestrator.inference.engine import Sample
 from orchestrator.records import Message, Segment, Task
 from orchestrator.redaction import redact_data
-from orchestrator.rollout.chat_templates import Renderer
+from orchestrator.rollout.chat_templates import CANNOT_SEE, Renderer
 from orchestrator.rollout.history import History
 from orchestrator.rollout.reply_writing import reply_ids, write_reply
 from orchestrator.rollout.tape import Tape
@@ -43,6 +44,8 @@ def blaming_row(row: Task) -> Iterator[None]:
     """Turns whatever a template or a tokenizer raises into a `RowError`."""
     try:
         yield
+    except InputError as error:
+        raise RowError(row, str(error)) from error
     except Exception as error:
         reason = f"the chat template or the tokenizer fails: {describe_error(error)}"
         raise RowError(row, reason) from error
@@ -58,6 +61,8 @@ def record_replies(
     """`sampled` may have the tokens of each reply that is trained on. A model can spell the same
     reply in many ways, so those are used where this tokenizer reads the reply from them."""
     tape, history = Tape(renderer), History(renderer)
+    if images_in(messages) and not renderer.processor:  # also one that no reply follows
+        raise InputError(CANNOT_SEE)
     if any(message.get("tool_calls") for message in messages):
         messages = renderer.tool_support.split_parallel_calls(messages)
     replies = [index for index, message in enumerate(messages) if is_trained(message)]
@@ -71,7 +76,7 @@ def record_replies(
             is_empty = not any(map(messages[index].get, ("content", "tool_calls", REASONING)))
             text = "" if is_empty else write_reply(renderer, messages[: index + 1], tools)
             ids = reply_ids(renderer, prompt, text, has_calls)
-        if not (context := tape.context_for(prompt)) or not ids:
+        if not (context := tape.context_for(prompt, images_in(messages[:index]))) or not ids:
             raise ValueError("a prompt or a reply comes out empty")
         if index == replies[-1] and ids[-1] not in renderer.eos_ids:
             ids += renderer.default_ending  # other programs stop only at a token
@@ -89,6 +94,8 @@ def _text_of(
 ) -> str | None:
     """The text that the tokens put after the prompt, if they are this whole reply and its end."""
     if not ids or reply.get(REASONING) or None in renderer.tokenizer.convert_ids_to_tokens(ids):
+        return None
+    if renderer.processor and not renderer.processor.token_ids.isdisjoint(ids):
         return None
     if ids[-1] not in renderer.eos_ids and not renderer.decode(ids).endswith(renderer.stop_strings):
         return None

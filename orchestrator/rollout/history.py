@@ -34,7 +34,8 @@ class History:
     def add(self, messages: list[Message], tools: list[Any], prompt: str, text: str) -> None:
         """Records that the last message was the reply `text` to the prompt."""
         has_calls = any(message.get("tool_calls") for message in messages)
-        self._last = _Exchange(messages, tools, prompt, text) if has_calls else None
+        escaped = self._renderer.escape(text)
+        self._last = _Exchange(messages, tools, prompt, escaped) if has_calls else None
 
     def _extended(self, messages: list[Message], tools: list[Any]) -> str | None:
         if not (last := self._last) or tools != last.tools:
@@ -56,7 +57,7 @@ class History:
         end = min((after.index(each, start) for each in ends if each in after[start:]), default=0)
         thoughts = message_parts(reply).thinking.strip().splitlines()  # it may have thought twice
         kept = *thoughts, reply["tool_calls"][0]["function"]["name"]
-        if not all(each in after[start:end] for each in kept):
+        if not all(self._renderer.escape(each) in after[start:end] for each in kept):
             return None
         return last.prompt + last.text + after[end:]
 

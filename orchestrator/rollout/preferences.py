@@ -48,10 +48,11 @@ def _record(renderer: Renderer, pair: Pair, reply: list[Message]) -> list[Segmen
 def _join(renderer: Renderer, text: PairText) -> tuple[list[Segment], list[Segment]]:
     """As in TRL, a reply starts at the first token in which it may differ from the prompt alone."""
     encode = renderer.encode if _is_formatted(renderer, text) else renderer.encode_with_start
-    prompt, wholes = encode(redact(text.prompt)), []
+    prompt, wholes = encode(renderer.escape(redact(text.prompt))), []
     for reply in (text.chosen, text.rejected):
         has_end = reply.rstrip().endswith(tuple(renderer.end_texts))
-        ids = encode(redact(text.prompt + (reply.rstrip() if has_end else reply)))
+        whole = redact(text.prompt + (reply.rstrip() if has_end else reply))
+        ids = encode(renderer.escape(whole))
         wholes.append(ids if has_end else ids + renderer.default_ending)
     start = len(commonprefix([prompt, *wholes]))  # noqa: RUF071 (they are no paths)
     if not start or start in map(len, wholes):

@@ -35,7 +35,8 @@ def write_reply(renderer: Renderer, messages: list[Message], tools: list[Any]) -
         )
     opened = marks.opened_by(prompt)
     expected = opened.removeprefix(marks.opening.strip()) + thinking
-    for text in _candidates(renderer, prompt, [*messages[:-1], reply], tools):
+    for candidate in _candidates(renderer, prompt, [*messages[:-1], reply], tools):
+        text = renderer.unescape(candidate)
         read = renderer.read(opened + text, tools if names else None)
         if [None if call.fault else call.name for call in read.calls] != names:
             continue
@@ -54,7 +55,7 @@ def write_reply(renderer: Renderer, messages: list[Message], tools: list[Any]) -
 def reply_ids(renderer: Renderer, prompt: str, text: str, has_calls: bool) -> list[int]:
     """Encodes a reply and its end of turn, as they follow the prompt."""
     end = renderer.format.call_end if has_calls else renderer.format.answer_end
-    ids = renderer.encode_after(prompt, text + end)
+    ids = renderer.encode_after(prompt, renderer.escape(text) + end)
     return ids if end else ids + renderer.default_ending
 
 
@@ -75,7 +76,7 @@ def reply_start(renderer: Renderer, messages: list[Message], tools: list[Any]) -
     if not started.get(REASONING):
         thinking, answer = renderer.format.thinking.unpadded(thinking, answer)
     whole = write_reply(renderer, [*messages[:-1], with_parts(started, thinking, answer)], tools)
-    return whole.rpartition(_CURSOR)[0]
+    return renderer.escape(whole.rpartition(_CURSOR)[0])
 
 
 def render_prompt(

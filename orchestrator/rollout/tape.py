@@ -1,12 +1,14 @@
 """Samples a conversation from an engine, and records exactly the tokens that the model saw."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from itertools import accumulate
 
-from orchestrator.errors import describe_error
+from orchestrator.errors import InputError, describe_error
+from orchestrator.images.messages import images_in
 from orchestrator.inference.engine import (
     ContextLimitError,
     Engine,
@@ -14,7 +16,7 @@ from orchestrator.inference.engine import (
     ReplyError,
     Sample,
 )
-from orchestrator.records import Message, ModelInput, Segment, ToolCall, Turn
+from orchestrator.records import Image, Message, ModelInput, Segment, ToolCall, Turn
 from orchestrator.rollout.chat_model import ChatRequest, OnText, Reply, first_stop
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.rollout.history import History
@@ -41,31 +43,38 @@ class Tape:
         self._texts: tuple[str, ...] = ()
         """The last segment as text, with and without a first space that its last reply may have."""
 
-    def context_for(self, prompt: str, max_tokens: int = sys.maxsize) -> list[int]:
-        """Returns the token ids of a rendered conversation.
+    def context_for(
+        self, prompt: str, images: Sequence[Image], max_tokens: int = sys.maxsize
+    ) -> ModelInput:
+        """Returns the tokens of a rendered conversation, given the images of its messages.
 
         Text that is already on the tape is never encoded again, since that could change its ids.
         Raises `ContextLimitError` for a prompt that is far over `max_tokens`."""
         recorded = self._recorded_start(prompt)
-        new_text = prompt[len(recorded) :]
-        if surely_exceeds(self._renderer, new_text, max_tokens):
+        renderer = self._renderer
+        new_text, shown = renderer.expand_images(prompt[len(recorded) :], images)
+        if surely_exceeds(renderer, new_text, max_tokens):
             raise ContextLimitError(
                 f"the prompt has more than {max_tokens:,} tokens, which leaves no room for a reply"
             )
-        if recorded:
-            return self.segments[-1].token_ids + self._renderer.encode_after(recorded, new_text)
-        return self._renderer.encode_prompt(prompt)
+        last = self.segments[-1] if recorded else Segment([])
+        old = last.token_ids
+        new = renderer.encode_after(recorded, new_text) if old else renderer.encode_prompt(new_text)
+        spans = renderer.image_spans(new, shown, len(old))
+        return ModelInput.from_tokens(old + new, last.images + spans)
 
-    def record(self, prompt: str, context: list[int], sample: Sample) -> None:
+    def record(self, prompt: str, context: ModelInput, sample: Sample) -> None:
         if not self._recorded_start(prompt):  # the first turn, or the template rewrote history
-            self.segments.append(Segment(context))
+            self.segments.append(Segment(list(context.token_ids)))
         segment = self.segments[-1]
-        observed = context[len(segment.token_ids) :]
+        segment.images = list(context.images)
+        observed = list(context.token_ids[len(segment.token_ids) :])
         segment.response_token_ids += observed + sample.token_ids
         segment.loss_mask += [0] * len(observed) + [1] * len(sample.token_ids)
         segment.logprobs += [0.0] * len(observed) + sample.logprobs
         decoders = self._renderer.decode_within_text, self._renderer.decode
-        self._texts = tuple(prompt + decode(sample.token_ids) for decode in decoders)
+        replies = (self._renderer.escape(decode(sample.token_ids)) for decode in decoders)
+        self._texts = tuple(prompt + reply for reply in replies)
 
     def _recorded_start(self, prompt: str) -> str:
         """The start of the prompt that is the last segment, or "" if it does not continue that."""
@@ -92,7 +101,7 @@ class _Prompt:
     """The part of the reply that is written for the model."""
     call_opening: str
     """The end of `start`, if that begins a required call."""
-    ids: list[int]
+    tokens: ModelInput
     """Those of `text` and `start`."""
 
 
@@ -111,7 +120,7 @@ class TokenChatModel:
 
     @property
     def sees_images(self) -> bool:
-        return getattr(self.renderer, "processor", None) is not None
+        return self.renderer.processor is not None and find_spec("PIL") is not None
 
     def count_tokens(self, request: ChatRequest) -> int:
         return self.start_conversation(sys.maxsize).count_tokens(request)
@@ -140,20 +149,23 @@ class TokenConversation:
         return self._renderer.prepare_observation(message, max_tokens)
 
     def count_tokens(self, request: ChatRequest) -> int:
-        def encode(text: str) -> list[int]:
+        def encode(text: str, images: Sequence[Image]) -> ModelInput:
+            text, _ = self._renderer.expand_images(text, images)
             ids = self._renderer.encode_prompt(text[:COUNTED_CHARACTERS])
             for start in range(COUNTED_CHARACTERS, len(text), COUNTED_CHARACTERS):
                 ids += self._renderer.encode(text[start : start + COUNTED_CHARACTERS])
-            return ids
+            return ModelInput.from_tokens(ids)
 
-        return len(self._prompt(request, encode).ids)
+        return len(self._prompt(request, encode).tokens)
 
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
         encode = partial(self._tape.context_for, max_tokens=self._max_tokens)
         renderer, prompt = self._renderer, self._prompt(request, encode)
-        if (room := self._max_tokens - len(prompt.ids)) <= 0:
-            raise ContextLimitError.within(self._max_tokens, len(prompt.ids))
-        if (highest := max(prompt.ids)) >= self._vocabulary_size:  # it would fail the whole batch
+        if (room := self._max_tokens - len(prompt.tokens)) <= 0:
+            raise ContextLimitError.within(self._max_tokens, len(prompt.tokens))
+        if (
+            highest := max(prompt.tokens.token_ids)
+        ) >= self._vocabulary_size:  # it would fail the whole batch
             raise ReplyError(f"the tokenizer gives id {highest}, which the model lacks")
         params = replace(
             request.sampling,
@@ -166,9 +178,9 @@ class TokenConversation:
         if on_text and not prompt.call_opening:
             on_token = self._streamer(prompt, params.stop, tools is not None, on_text)
         sample = await self._engine.sample(
-            ModelInput.from_tokens(prompt.ids), params, self._affinity, self._cache, on_token
+            prompt.tokens, params, self._affinity, self._cache, on_token
         )
-        self._tape.record(prompt.text + prompt.start, prompt.ids, sample)
+        self._tape.record(prompt.text + prompt.start, prompt.tokens, sample)
 
         text = renderer.reply_text(
             sample.token_ids, prompt.text, params.stop, params.kept_stop, prompt.start
@@ -179,7 +191,7 @@ class TokenConversation:
         if request.wants_token_texts:
             turn.token_texts = renderer.token_texts(sample.token_ids)
         turn.tool_calls = _with_ids(request.allowed_calls(read.calls), params.seed)
-        reply = Reply(turn, read.content, len(prompt.ids), thinks=renderer.thinks)
+        reply = Reply(turn, read.content, len(prompt.tokens), thinks=renderer.thinks)
         if (stop := request.sampling.stop) and sample.token_ids[-1] not in renderer.eos_ids:
             sampled = renderer.decode_within_text(sample.token_ids)
             reply = replace(reply, stop_string=first_stop(sampled, stop))
@@ -187,7 +199,9 @@ class TokenConversation:
         self._history.add([*prompt.messages, reply.message], request.tools, prompt.text, own_text)
         return reply
 
-    def _prompt(self, request: ChatRequest, encode: Callable[[str], list[int]]) -> _Prompt:
+    def _prompt(
+        self, request: ChatRequest, encode: Callable[[str, Sequence[Image]], ModelInput]
+    ) -> _Prompt:
         renderer, messages, start, opening = self._renderer, request.messages, "", ""
         try:
             if request.continue_final_message:
@@ -196,14 +210,16 @@ class TokenConversation:
             if request.tools and request.tool_choice == "required":
                 opening = renderer.tool_support.parser.opening(request.required_tool)
                 start += renderer.format.before_call(text, start) + opening
-            if not (ids := encode(text + start)):
+            if not (tokens := encode(text + start, images_in(messages))):
                 raise ValueError("the prompt comes out empty")
         except ContextLimitError:
             raise
+        except InputError as error:
+            raise ReplyError(str(error)) from error
         except Exception as error:
             reason = f"the chat template or the tokenizer fails: {describe_error(error)}"
             raise ReplyError(reason) from error
-        return _Prompt(messages, text, start, opening, ids)
+        return _Prompt(messages, text, start, opening, tokens)
 
     def _streamer(
         self, prompt: _Prompt, stop: tuple[str, ...], may_call: bool, on_text: OnText

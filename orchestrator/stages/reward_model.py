@@ -14,6 +14,8 @@ from orchestrator.config.section import Product
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import POLICY, ModelRole
 from orchestrator.data.preferences import Pair, read_pair
+from orchestrator.data.prompts import RowError
+from orchestrator.images.messages import images_in
 from orchestrator.records import Task
 from orchestrator.redaction import redact, redact_data
 from orchestrator.stages.base import StepOutput, TrainingContext, Validation
@@ -108,7 +110,7 @@ class _PairEncoder:
         from orchestrator.models.value_head import pad_token_id
         from orchestrator.reward_models.encoding import RewardEncoder
 
-        self._renderer = resources.renderer.without_template_kwargs()
+        self._renderer = resources.renderer.for_reward_model()
         self._applies_template = stage.apply_chat_template
         self._chat, self._text = (RewardEncoder(self._renderer, form) for form in (None, "text"))
         self.pad_id = pad_token_id(resources.base)
@@ -117,6 +119,8 @@ class _PairEncoder:
         from orchestrator.rollout.demonstrations import blaming_row
 
         pair = read_pair(row)
+        if images_in([*pair.prompt, *pair.chosen, *pair.rejected]):
+            raise RowError(row, "a reward model cannot read images, and this pair has one")
         with blaming_row(row):
             chosen, rejected = (
                 Datum.at_last_token(tokens, self.pad_id, {"margin": pair.margin or 0.0})

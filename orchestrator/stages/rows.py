@@ -129,13 +129,14 @@ def check_tokens(
     limit = min(max_tokens or math.inf, resources.context_length)
     for segment in datum.segments:
         parts = segment.prompt, segment.response
-        ids = [token for part in parts for token in part.text_token_ids("the trainer")]
+        ids = [token for part in parts for token in part.token_ids]
         if max(ids) >= resources.vocabulary_size:
             problem = f"the tokenizer gives id {max(ids)}, which the model lacks; "
             problem += "list its token in model.added_tokens"
             raise InputError(f"{row.origin}: {problem}")
         if len(ids) > limit:
             what = "the stage's max_tokens" if limit == max_tokens else "the model's context"
-            raise TooLongError(
-                f"{row.origin}: the row has {len(ids)} tokens, more than {what} ({limit})"
-            )
+            problem = f"the row has {len(ids)} tokens, more than {what} ({limit})"
+            if seen := sum(span.stop - span.start for part in parts for span in part.images):
+                problem += f"; its images take {seen}, which model.max_pixels can lower"
+            raise TooLongError(f"{row.origin}: {problem}")

@@ -21,6 +21,7 @@ from orchestrator.environments.prompted import PromptedEnvironment
 from orchestrator.errors import InputError, describe_error
 from orchestrator.graders.environment import EnvironmentGraders
 from orchestrator.heartbeat import beat
+from orchestrator.images.messages import images_in
 from orchestrator.planning.plan import Job
 from orchestrator.records import Task
 from orchestrator.rollout.chat_templates import Renderer
@@ -64,17 +65,21 @@ class _PromptLimits:
         try:
             messages, is_started = observation.messages, observation.continue_final_message
             text = render_prompt(self.renderer, messages, observation.tools, is_started)
-            ids = self.renderer.encode_prompt(text)
+            prompt = self.renderer.encode_with_images(text, images_in(messages))
+        except InputError as error:
+            raise InputError(f"{task.origin}: {error}") from error
         except Exception as error:
             problem = f"the chat template or the tokenizer fails: {describe_error(error)}"
             raise InputError(f"{task.origin}: {problem}") from error
-        if not ids:
+        if not (ids := prompt.token_ids):
             problem = "the chat template gives an empty prompt"
         elif max(ids) >= self.vocabulary_size:
             problem = f"the tokenizer gives id {max(ids)}, which the model lacks; "
             problem += "list its token in model.added_tokens"
         elif len(ids) > self.max_tokens:
             problem = f"the prompt has {len(ids)} tokens, but {self.reason}"
+            if seen := sum(span.stop - span.start for span in prompt.images):
+                problem += f"; its images take {seen}, which model.max_pixels can lower"
         else:
             return len(ids)
         raise InputError(f"{task.origin}: {problem}")

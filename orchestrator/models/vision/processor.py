@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
-from unittest.mock import patch
 
 from orchestrator.errors import InputError, describe_error, require_extra
 from orchestrator.images.files import ImageError, pixels
@@ -151,6 +150,8 @@ def load_processor(
 def _load(source: "ModelSource", settings: ProcessorSettings) -> Any:
     """Leaves out the parts for video and sound, since `AutoProcessor` needs torchvision for those.
     Pillow prepares the images even if torchvision is there, whose pixels differ slightly."""
+    from unittest.mock import patch
+
     import transformers
 
     config = source.config()

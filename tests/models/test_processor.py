@@ -1,0 +1,96 @@
+"""A model's processor, and the pixel budget."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from orchestrator.config.model import ModelConfig
+from orchestrator.errors import InputError
+from orchestrator.images.files import pixels
+from orchestrator.models.loading import load_model
+from orchestrator.models.saving import save_model
+from orchestrator.models.source import ModelSource
+from orchestrator.models.vision.processor import load_processor
+from orchestrator.rollout.chat_templates import load_renderer
+from tests import tiny_vision
+
+SIZES = [(40, 24), (24, 40), (16, 16), (1, 1), (3, 5), (200, 31), (33, 170), (97, 101)]
+KINDS = ["idefics3", "qwen2_vl", "gemma3"]
+
+
+def processor_of(folder, max_pixels=None):
+    return load_processor(ModelSource(str(folder), max_pixels=max_pixels))
+
+
+def assert_prepares_as(processor, plain, image):
+    own = plain(text=[plain.image_token], images=[pixels(image)], return_tensors="pt")
+    assert list(processor.expansion_ids(image)) == own["input_ids"][0].tolist()
+    tensors = processor.tensors(image)
+    assert "pixel_values" in tensors
+    assert all(torch.equal(each, own[name]) for name, each in tensors.items())
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl", *KINDS])
+def test_tokens_and_pixels_are_those_of_the_plain_processor(vision_model, family):
+    folder = vision_model(family)
+    processor, plain = processor_of(folder), tiny_vision.plain_processor(folder)
+    for size in SIZES:
+        image = tiny_vision.image(1, *size)
+        assert_prepares_as(processor, plain, image)
+        cost, count = processor.settings.cost(size), processor.token_count(image)
+        assert count <= cost.tokens <= min(count + 2, processor.settings.cost().tokens)
+        if grid := processor.grid(image):
+            assert processor.tensors(image)["image_grid_thw"].tolist() == [[1, *(2 * n for n in grid)]]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("family", "budget", "most"),
+    [("idefics3", 256, 4), ("idefics3", 1279, 4), ("idefics3", 1280, 20), ("idefics3", 10**6, 20), ("qwen2_vl", 448, 7), ("gemma3", 256, 4)],
+)  # fmt: skip
+def test_the_budget_bounds_an_images_placeholders(vision_model, family, budget, most):
+    processor = processor_of(vision_model(family), budget)
+    images = (tiny_vision.image(1, *size) for size in SIZES)
+    counts = [processor.expansion_ids(each).count(processor.placeholder_id) for each in images]
+    assert most - 1 <= max(counts) <= most
+
+
+@pytest.mark.parametrize(("family", "least"), zip(KINDS, (256, 64, 256), strict=True))
+def test_a_budget_that_cannot_be_met_names_the_least(vision_model, family, least):
+    with pytest.raises(InputError, match=f"max_pixels is {least - 1}, .* at least {least} pixels"):
+        processor_of(vision_model(family), least - 1)
+
+
+@pytest.mark.parametrize(("family", "is_nested"), [("idefics3", True), ("qwen2_vl", False)])
+def test_a_saved_model_keeps_its_budget_and_its_template(vision_model, tmp_path, family, is_nested):
+    base, saved = shutil.copytree(vision_model(family), tmp_path / "base"), tmp_path / "saved"
+    if is_nested:  # as `transformers` now saves a processor
+        tiny_vision.plain_processor(base).save_pretrained(base)
+        (base / "preprocessor_config.json").unlink()
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": "old"}))
+    template = "New: " + tiny_vision.chat_template(family)
+    config = ModelConfig(base=str(base), max_pixels=256, chat_template=template)
+    source, image = ModelSource.of(config), tiny_vision.image(1)
+    renderer = load_renderer(source, config)
+    save_model(load_model(source, torch.device("cpu"), torch.float32), saved)
+    renderer.save(saved)
+
+    plain = tiny_vision.plain_processor(saved)
+    assert plain.chat_template == template
+    assert_prepares_as(renderer.processor, plain, image)
+    assert_prepares_as(processor_of(saved), plain, image)
+    assert renderer.processor.token_count(image) < processor_of(base).token_count(image)
+
+
+def test_an_image_that_the_processor_refuses_is_named(vision_model):
+    with pytest.raises(InputError, match=r"image of 900 by 2 pixels: .*aspect ratio"):
+        processor_of(vision_model("qwen2_vl")).token_count(tiny_vision.image(1, 900, 2))
+
+
+def test_a_text_model_and_a_checkpoint_without_a_processor_have_none(
+    tiny_model, vision_model, tmp_path
+):
+    ignored = shutil.ignore_patterns("*processor_config.json")
+    bare = shutil.copytree(vision_model("gemma3"), tmp_path / "bare", ignore=ignored)
+    assert (processor_of(tiny_model), processor_of(bare)) == (None, None)
