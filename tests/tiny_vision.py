@@ -159,7 +159,8 @@ def plain_model(folder):
 
 def plain_processor(folder):
     """What `AutoProcessor` loads, less the part for video, which needs torchvision."""
-    name = json.loads(Path(folder, "preprocessor_config.json").read_text())["processor_class"]
+    files = Path(folder).glob("*processor_config.json")
+    (name,) = {json.loads(file.read_text()).get("processor_class") for file in files} - {None}
     family = getattr(transformers, name)
     if "video_processor" not in family.get_attributes():
         return transformers.AutoProcessor.from_pretrained(folder, backend="pil")

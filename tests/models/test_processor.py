@@ -2,14 +2,15 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 
-from orchestrator.config.model import ModelConfig
+from orchestrator.config.model import LoraConfig, ModelConfig
 from orchestrator.errors import InputError
 from orchestrator.images.files import pixels
-from orchestrator.models.loading import load_model
+from orchestrator.models.loading import add_lora, load_model
 from orchestrator.models.saving import save_model
 from orchestrator.models.source import ModelSource
 from orchestrator.models.vision.processor import load_processor
@@ -56,7 +57,9 @@ def test_the_budget_bounds_an_images_placeholders(vision_model, family, budget, 
     assert most - 1 <= max(counts) <= most
 
 
-@pytest.mark.parametrize(("family", "least"), zip(KINDS, (256, 64, 256), strict=True))
+@pytest.mark.parametrize(
+    ("family", "least"), [("idefics3", 256), ("qwen2_vl", 64), ("gemma3", 256)]
+)
 def test_a_budget_that_cannot_be_met_names_the_least(vision_model, family, least):
     with pytest.raises(InputError, match=f"max_pixels is {least - 1}, .* at least {least} pixels"):
         processor_of(vision_model(family), least - 1)
@@ -83,9 +86,19 @@ def test_a_saved_model_keeps_its_budget_and_its_template(vision_model, tmp_path,
     assert renderer.processor.token_count(image) < processor_of(base).token_count(image)
 
 
+def test_an_adapter_keeps_its_budget_and_says_how_it_differs_from_its_base(vision_model, tmp_path):
+    source = ModelSource(str(vision_model("idefics3")), max_pixels=256)
+    model = load_model(source, torch.device("cpu"), torch.float32)
+    save_model(add_lora(model, LoraConfig(rank=2), source, seed=0), tmp_path)
+    later, image = processor_of(tmp_path), tiny_vision.image(1)
+    assert later.expansion(image) == load_processor(source).expansion(image)
+    assert later.changed_settings == {"size": {"longest_edge": 16}, "do_image_splitting": False}
+
+
 def test_an_image_that_the_processor_refuses_is_named(vision_model):
+    strip = replace(tiny_vision.image(1), width=900, height=2)
     with pytest.raises(InputError, match=r"image of 900 by 2 pixels: .*aspect ratio"):
-        processor_of(vision_model("qwen2_vl")).token_count(tiny_vision.image(1, 900, 2))
+        processor_of(vision_model("qwen2_vl")).token_count(strip)
 
 
 def test_a_text_model_and_a_checkpoint_without_a_processor_have_none(

@@ -5,7 +5,7 @@ import json
 import shutil
 
 import pytest
-from transformers import AutoProcessor
+from transformers import AutoProcessor, ProcessorMixin
 
 from orchestrator.config.model import ModelConfig
 from orchestrator.errors import InputError
@@ -46,7 +46,8 @@ def renderer_of(folder, **settings):
 
 def plain_ids(plain, messages, **options):
     parts = [with_content_parts(each, lambda _: {"type": "image"}) for each in messages]
-    text = plain.apply_chat_template(parts, add_generation_prompt=True, **options)
+    # SmolVLM2's own method adds only the settings for video.
+    text = ProcessorMixin.apply_chat_template(plain, parts, add_generation_prompt=True, **options)
     pictures = [pixels(each) for each in images_in(messages)]
     return tuple(plain(text=[text], images=[pictures], add_special_tokens=False)["input_ids"][0])
 

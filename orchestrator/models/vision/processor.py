@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from orchestrator.errors import InputError, describe_error, require_extra
 from orchestrator.images.files import ImageError, pixels
 from orchestrator.models.vision.processor_settings import (
+    BUDGET_KEYS,
     IMAGE_FILE,
     PROCESSOR_FILE,
     ProcessorSettings,
@@ -53,12 +54,18 @@ class Processor:
         self.tokens = tokens
         """That and the other vision tokens, by their text. Only an image may bring them."""
         self.token_ids = frozenset(tokens.values())
-        self.changed_settings = dict(settings.changed)
-        """What the pixel budget has set in the image processor."""
         self._expansions: dict[Hashable, _Expansion] = {}
 
     def __deepcopy__(self, _: object) -> Self:
         return self
+
+    @cached_property
+    def changed_settings(self) -> dict[str, Any]:
+        """What the pixel budget has set in the image processor. An adapter may have been saved with
+        one, which a server that loads its base does not know."""
+        base, own = read_settings(self._source.base.find_file), self.settings.image
+        saved = (key for key in BUDGET_KEYS if base and own.get(key) != base.image.get(key))
+        return {key: own[key] for key in saved if key in own} | dict(self.settings.changed)
 
     @property
     def image_token(self) -> str:
