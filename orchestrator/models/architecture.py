@@ -10,14 +10,23 @@ from torch import nn
 
 from orchestrator.models.families import PROJECTIONS, ComputePath, compute_path
 from orchestrator.models.fused.linear import projection_of
-from orchestrator.models.text_model import Model, has_value_head, output_head, unwrap_peft
+from orchestrator.models.text_model import (
+    Model,
+    has_value_head,
+    is_multimodal,
+    output_head,
+    text_config,
+    text_modules,
+    unwrap_peft,
+)
 
 
 def uses_fused_path(model: Model) -> bool:
     if _path(model) != "tuned":
         return False
     # Other libraries' quantized layers store their weights in formats that it cannot read.
-    linears = (m for name, m in model.named_modules() if name.rpartition(".")[2] in PROJECTIONS)
+    modules = text_modules(model)
+    linears = (m for name, m in modules.items() if name.rpartition(".")[2] in PROJECTIONS)
     head = output_head(model)
     is_known_head = has_value_head(model) or type(head) is nn.Linear
     if not is_known_head or not all(map(projection_of, linears)):
@@ -27,7 +36,7 @@ def uses_fused_path(model: Model) -> bool:
     # An adapter that was trained elsewhere may be of any type, and on any layer.
     adapted = (
         each
-        for each in model.modules()
+        for each in modules.values()
         if isinstance(each, BaseTunerLayer | AuxiliaryTrainingWrapper) and each is not head
     )
     return model.active_peft_config.peft_type == "LORA" and all(map(projection_of, adapted))
@@ -46,5 +55,8 @@ def cache_keyword(model: Model) -> str:
 
 
 def _path(model: Model) -> ComputePath:
-    config: Any = model.config
-    return compute_path(vars(config) | {"model_type": config.model_type})
+    def values(config: Any) -> dict[str, Any]:
+        return {**vars(config), "model_type": config.model_type}
+
+    decoder = {"text_config": values(text_config(model))} if is_multimodal(model) else {}
+    return compute_path(values(model.config) | decoder)

@@ -9,6 +9,12 @@ ComputePath = Literal["tuned", "general"]
 model's own layers, in batches and trees wherever a comparison at start-up shows that they can."""
 
 FUSED_FAMILIES = frozenset({"llama", "qwen2", "qwen3"})
+FUSED_DECODERS = frozenset({"idefics3", "smolvlm"})
+"""The multimodal models that take the fused path if their decoder's family does."""
+VISION_FAMILIES = FUSED_DECODERS | {
+    "gemma3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe",
+}  # fmt: skip
+"""Those that rlrun can give images to. Any other multimodal model works on text alone."""
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 STACKED_EXPERTS = {
     "gate_proj": "gate_up_proj",
@@ -32,6 +38,9 @@ DEQUANTIZED_FROM = "dequantized_from"
 
 
 def compute_path(config: Mapping[str, Any]) -> ComputePath:
+    if isinstance(decoder := config.get("text_config"), Mapping):
+        is_fused = config.get("model_type") in FUSED_DECODERS
+        return compute_path({"model_type": "llama", **decoder}) if is_fused else "general"
     family, rope = str(config.get("model_type")), str([config.get(key) for key in ROPE_KEYS])
     if family not in FUSED_FAMILIES or any(kind in rope for kind in BATCH_DEPENDENT_ROPE):
         return "general"

@@ -42,6 +42,7 @@ from orchestrator.models.text_model import (
     tower_parameters,
 )
 from orchestrator.models.value_head import load_classifier, meta_classifier
+from orchestrator.models.vision.tower import attach_processor
 
 log = logging.getLogger(__name__)
 
@@ -167,6 +168,7 @@ def _complete(model: Any, source: ModelSource) -> Model:
     if source.added_tokens or source.is_adapter:
         _resize_vocabulary(model, source.vocabulary_size())
     freeze_towers(model)
+    attach_processor(model, source)
     if not source.is_adapter:
         loaded: Model = model
         return loaded
@@ -198,6 +200,7 @@ def add_lora(
     seed: int,
     token_ids: Sequence[int] = (),
     like: Adapter | None = None,
+    adapts_tower: bool = False,
 ) -> Model:
     """The rows of `token_ids` in the embeddings and the head are trained too. Given a saved
     adapter as `like`, the new one has its layers, whatever `config` would choose today."""
@@ -206,7 +209,7 @@ def add_lora(
     try:
         if like:
             return add_adapter(model, like.named_for(model).config, revision)
-        settings = peft_settings(model, config, token_ids)
+        settings = peft_settings(model, config, token_ids, adapts_tower)
         return add_adapter(model, PeftLoraConfig(**settings), revision)
     except ValueError as error:
         raise InputError(f"model.lora: {error}") from None
@@ -218,9 +221,11 @@ def trained_weights(model: Model) -> dict[str, Tensor]:
 
 def trained_names(model: Model) -> Callable[[str], str | None]:
     """Returns a function that gives a saved parameter's name in this model, or None if it is in a
-    tower. A run may have begun with the text-only class, or with the towers unfrozen."""
+    frozen tower. A run may have begun with the text-only class, or with the towers unfrozen."""
     translate, towers = from_text_only_names(model), tower_parameters(model)
-    frozen = {name for name, each in model.named_parameters() if each in towers}
+    frozen = {
+        n for n, each in model.named_parameters() if each in towers and not each.requires_grad
+    }
     return lambda name: None if name in frozen else translate(name)
 
 

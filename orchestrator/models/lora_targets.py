@@ -21,6 +21,7 @@ from orchestrator.models.text_model import (
     name_of,
     output_head,
     text_modules,
+    tower_modules,
 )
 
 ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
@@ -29,7 +30,7 @@ TARGETS, SAVED = "model.lora.target_modules", "model.lora.modules_to_save"
 
 
 def peft_settings(
-    model: PreTrainedModel, config: LoraConfig, token_ids: Sequence[int]
+    model: PreTrainedModel, config: LoraConfig, token_ids: Sequence[int], adapts_tower: bool = False
 ) -> dict[str, Any]:
     """`token_ids` are the tokens whose rows of the embeddings and the head are trained."""
     if has_value_head(model):
@@ -39,6 +40,9 @@ def peft_settings(
         targets = _named_targets(model, config.target_modules)
     else:
         targets = {"target_modules": default_targets(model)}
+    if adapts_tower and is_multimodal(model):
+        tower = tower_modules(model).items()
+        targets["target_modules"] += [name for name, each in tower if type(each) is nn.Linear]
     return targets | {
         "r": config.rank,
         "lora_alpha": config.alpha,
@@ -148,6 +152,9 @@ def _tables(model: Any) -> tuple[nn.Module, nn.Module]:
 
 def _no_such_layer(key: str, target: str, model: PreTrainedModel) -> InputError:
     if matching(target, dict(model.named_modules())):
-        return InputError(f"{key}: `{target}` is outside the text decoder, which alone is trained")
+        return InputError(
+            f"{key}: `{target}` is outside the text decoder; model.train_vision gives an adapter "
+            "to every linear layer of the vision tower"
+        )
     hint = did_you_mean(target, {name.rpartition(".")[2] for name in text_modules(model)})
     return InputError(f"{key}: no layer is named `{target}`{hint}")

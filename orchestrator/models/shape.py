@@ -147,6 +147,7 @@ class Architecture:
         if "tie_word_embeddings" in config:  # transformers ties by the outer config
             values["tie_word_embeddings"] = config["tie_word_embeddings"]
         self._config = OMITTED_SIZES.get(str(values.get("model_type")), {}) | values
+        self._path = compute_path(config)
 
     @property
     def context(self) -> int | None:
@@ -198,7 +199,7 @@ class Architecture:
             window=self._size("sliding_window"),
             widening=self._widening(head_width),
             is_tied=bool(self._config.get("tie_word_embeddings", is_tied)),
-            path=compute_path(self._config),
+            path=self._path,
             shared_width=shared,
             is_4bit=checkpoint_quantization(self._config) == BITSANDBYTES_4BIT,
             linears=tuple(decoder.linears().items()),

@@ -56,13 +56,19 @@ def text_modules(model: Model) -> dict[str, nn.Module]:
     return {name: module for name, module in modules.items() if module in own}
 
 
+def tower_modules(model: Model) -> dict[str, nn.Module]:
+    """All others, among which are also those that merely hold the decoder."""
+    text = text_modules(model)
+    return {name: each for name, each in unwrap_peft(model).named_modules() if name not in text}
+
+
 def tower_parameters(model: Model) -> set[nn.Parameter]:
     own = {each for module in text_modules(model).values() for each in module.parameters(False)}
     return set(model.parameters()) - own
 
 
 def freeze_towers(model: Model) -> None:
-    """Text gives them no gradient, so they need no optimizer state, and must not decay."""
+    """They then need no optimizer state, and do not decay."""
     for parameter in tower_parameters(model):
         parameter.requires_grad_(False)
 

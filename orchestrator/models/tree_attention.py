@@ -22,6 +22,7 @@ from orchestrator.models.fused.attention import (
 )
 from orchestrator.models.fused.varlen_attention import has_varlen_attention, varlen_blocks
 from orchestrator.models.token_tree import Branch, TokenTree
+from orchestrator.models.vision.keys import image_runs
 
 MAX_FLASH_HEAD_DIM, HEAD_DIM_ALIGNMENT = 256, 8
 CAPPED_BLOCK_TOKENS = 128
@@ -41,8 +42,10 @@ class Scoring(NamedTuple):
 class TreeAttention:
     """The attention of one pass. Layers of one kind share their indices and masks."""
 
-    def __init__(self, tree: TokenTree) -> None:
+    def __init__(self, tree: TokenTree, attends_within_images: bool = False) -> None:
         self._tree = tree
+        runs = image_runs(tree.tokens) if attends_within_images else []
+        self._ahead = {node: run[-1] - node for run in runs for node in run}
         self._longest = max(len(branch.path) for branch in tree.branches)
         self._blocks: dict[tuple[int | None, bool, bool, bool], list[Any]] = {}
 
@@ -67,7 +70,7 @@ class TreeAttention:
         (_, heads, head_dim), device = queries.shape, queries.device
         has_sink = scoring.sinks is not None
         is_varlen = (
-            not (window or scoring.cap)
+            not (window or scoring.cap or self._ahead)
             and head_dim == values.shape[2] <= MAX_FLASH_HEAD_DIM
             and has_varlen_attention(device, queries.dtype, heads, values.shape[1], head_dim)
         )
@@ -80,7 +83,9 @@ class TreeAttention:
             self._blocks[key] = list(
                 varlen_blocks(branches, device)
                 if is_varlen
-                else attention_blocks(branches, queries, longest, window, int(has_sink))
+                else attention_blocks(
+                    branches, queries, longest, window, int(has_sink), self._ahead
+                )
             )
         return self._blocks[key]
 

@@ -37,6 +37,7 @@ from orchestrator.models.text_model import Model, output_head, text_config
 from orchestrator.models.token_tree import TokenTree
 from orchestrator.models.tree_attention import Scoring, TreeAttention
 from orchestrator.models.tree_recurrence import TreeConvolution, TreeRecurrence
+from orchestrator.models.vision.inputs import attends_within_images
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,8 @@ class TreeForward:
         return RECURRENCE_STEP[device_kind(self.model.device)] * self.has_recurrence
 
     def __call__(self, tree: TokenTree, ids: Tensor, positions: Tensor, **options: Any) -> Any:
-        """Returns the model's output for one row, which holds the tree's nodes."""
+        """Returns the model's output for one row, which holds the tree's nodes. With M-RoPE, the
+        `positions` may have a row for each of its three axes."""
         with recompute_in_backward():
             return _TreePass(self, tree).run(ids, positions, **options)
 
@@ -212,7 +214,7 @@ class _TreePass(_Pass):
     def __init__(self, forward: TreeForward, tree: TokenTree) -> None:
         super().__init__(forward)
         self._tree, device = tree, forward.model.device
-        self._attention = TreeAttention(tree)
+        self._attention = TreeAttention(tree, attends_within_images(forward.model))
         self._convolution = cache(partial(TreeConvolution, tree.branches, device=device))
         step = RECURRENCE_STEP[device_kind(device)]
         self._recurrence = cache(partial(TreeRecurrence, tree.branches, step, device))
@@ -220,7 +222,10 @@ class _TreePass(_Pass):
     def run(self, ids: Tensor, positions: Tensor, **options: Any) -> Any:
         with self.active():
             return self._forward.model(
-                input_ids=ids[None], position_ids=positions[None], use_cache=False, **options
+                input_ids=ids[None],
+                position_ids=positions.unsqueeze(-2),
+                use_cache=False,
+                **options,
             )
 
     def attend(self, module: nn.Module, states: list[Tensor], mask: Any, options: Any) -> Tensor:

@@ -3,7 +3,7 @@
 The version in `transformers` works only in train mode, which would also turn dropout on.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -13,15 +13,25 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
 from orchestrator.errors import InputError
+from orchestrator.models.text_model import Model, text_decoder, text_modules, tower_modules
 from orchestrator.models.tree_forward import resuming_pass
 
 
-def enable_activation_checkpointing(model: torch.nn.Module) -> None:
-    layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    if not layers:
+def enable_activation_checkpointing(model: Model) -> None:
+    if not _enable(text_modules(model).values()):
         raise InputError("training.gradient_checkpointing: this architecture does not support it")
+
+
+def enable_tower_checkpointing(model: Model) -> None:
+    """A tower has 4 to 16 patches for each token, which the size of a pass does not count."""
+    _enable(tower_modules(model).values())
+
+
+def _enable(modules: Iterable[torch.nn.Module]) -> bool:
+    layers = [each for each in modules if isinstance(each, GradientCheckpointingLayer)]
     for layer in layers:
         vars(layer)["forward"] = partial(_checkpointed, layer.forward)
+    return bool(layers)
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -35,6 +45,7 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     )
 
 
-def has_activation_checkpointing(model: torch.nn.Module) -> bool:
-    layer = next(each for each in model.modules() if isinstance(each, GradientCheckpointingLayer))
+def has_activation_checkpointing(model: Model) -> bool:
+    """For a model on the fused path."""
+    layer = text_decoder(model).layers[0]
     return getattr(layer.forward, "func", None) is _checkpointed

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
-from orchestrator.records import ModelInput, Segment
+from orchestrator.images.files import file_content
+from orchestrator.records import Image, ImageSpan, ModelInput, Segment
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,6 +31,13 @@ class DatumSegment:
                 f"the loss mask has {len(self.loss_mask)} values, but the response has "
                 f"{len(self.response)} tokens"
             )
+
+    @property
+    def whole(self) -> ModelInput:
+        """The prompt, and the response after it."""
+        prompt, response, shift = self.prompt, self.response, len(self.prompt)
+        later = (ImageSpan(s.image, s.start + shift, s.stop + shift) for s in response.images)
+        return ModelInput(prompt.token_ids + response.token_ids, (*prompt.images, *later))
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,9 +94,32 @@ class Datum:
         return self.segments[0].prompt
 
     @property
+    def images(self) -> list[Image]:
+        parts = (part for each in self.segments for part in (each.prompt, each.response))
+        return [span.image for part in parts for span in part.images]
+
+    @property
     def token_count(self) -> int:
         """The number of trained tokens."""
         return sum(sum(segment.loss_mask) for segment in self.segments)
+
+
+def with_image_bytes(data: Sequence[Datum]) -> list[Datum]:
+    """For a process that may lack the images' files. Each is read once, and so is pickled once."""
+    images = {image for datum in data for image in datum.images}
+    read = {image: replace(image, source=file_content(image)) for image in images}
+
+    def of_input(part: ModelInput) -> ModelInput:
+        return replace(part, images=tuple(replace(s, image=read[s.image]) for s in part.images))
+
+    def of_datum(datum: Datum) -> Datum:
+        own = [
+            replace(each, prompt=of_input(each.prompt), response=of_input(each.response))
+            for each in datum.segments
+        ]
+        return replace(datum, segments=own)
+
+    return [of_datum(datum) if datum.images else datum for datum in data]
 
 
 def unit_ranges(data: Sequence[Datum]) -> list[range]:

@@ -108,6 +108,8 @@ class Optimizer:
             self.updates += 1
             for bucket in self._buckets(shards):
                 self._apply(bucket, learning_rate(self._config, step), skip)
+            # The fused kernels do not count their changes, by which images' features go stale.
+            torch.autograd.graph.increment_version([self._parameters[name] for name in shards])
         self._float32_gradients.clear()
         for parameter in self._parameters.values():
             parameter.grad = None

@@ -1,9 +1,10 @@
 """Splits data into micro-batches by a token budget, and packs each for one forward pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
-from itertools import compress, groupby
-from typing import NamedTuple, Protocol
+from itertools import chain, compress, groupby
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +18,14 @@ from orchestrator.models.pass_memory import base_pass_tokens
 from orchestrator.models.text_model import Model, has_value_head
 from orchestrator.models.token_tree import TokenTree
 from orchestrator.models.tree_forward import TreeForward
+from orchestrator.models.vision.features import Encode
+from orchestrator.models.vision.inputs import (
+    PlacedImages,
+    attends_within_images,
+    place_images,
+    token_keys,
+)
+from orchestrator.models.vision.keys import Keys, has_images, plain_ids, rope_positions
 from orchestrator.training.activation_checkpointing import has_activation_checkpointing
 from orchestrator.training.chunked_logprobs import (
     LogitTransform,
@@ -34,7 +43,7 @@ from orchestrator.training.output_head import (
 class TokenSequence(NamedTuple):
     """A segment as the model reads it."""
 
-    inputs: tuple[int, ...]
+    inputs: Keys
     """All tokens but the last, from which nothing is predicted."""
     prompt_length: int
     positions: list[int]
@@ -51,9 +60,16 @@ class Layout(Protocol):
 
     def add(self, sequences: Sequence[TokenSequence]) -> None: ...
 
-    def logprobs(self, model: Model, temperature: float, with_entropies: bool = False) -> Tensor:
+    def logprobs(
+        self,
+        model: Model,
+        temperature: float,
+        with_entropies: bool = False,
+        encode: Encode | None = None,
+    ) -> Tensor:
         """Runs the model, and returns the logprobs of all targets in the order added, or with a
-        value head the value before each. `with_entropies` stacks the entropies below them."""
+        value head the value before each. `with_entropies` stacks the entropies below them.
+        `encode` gives an image's features, in place of the cache or the tower."""
 
 
 def micro_batches(
@@ -67,7 +83,7 @@ def micro_batches(
     nor a unit is ever split, because a loss may need all of it. One that exceeds the budget gets a
     micro-batch to itself. Given the model's `transform`, logits are computed only in chunks.
     Off the fused path, prefixes are shared only given the model's `forward` over a tree."""
-    sequences = [[_token_sequence(segment) for segment in datum.segments] for datum in data]
+    sequences = [[_token_sequence(model, segment) for segment in datum.segments] for datum in data]
     longest = max((len(each.inputs) for own in sequences for each in own), default=0)
     budget = budget or base_pass_tokens(device_kind(model.device), longest)
     is_tree = uses_fused_path(model) or forward is not None
@@ -93,13 +109,28 @@ def micro_batches(
         yield layout, slice(start, None)
 
 
-def _token_sequence(segment: DatumSegment) -> TokenSequence:
-    prompt = segment.prompt.text_token_ids("the trainer")
-    response = segment.response.text_token_ids("the trainer")
-    inputs = (prompt + response)[:-1]
+def _token_sequence(model: Model, segment: DatumSegment) -> TokenSequence:
+    prompt, response = segment.prompt, segment.response.token_ids
+    inputs = token_keys(model, segment.whole)[:-1]
     positions = compress(range(len(prompt) - 1, len(inputs)), segment.loss_mask)
     targets = compress(response, segment.loss_mask)
     return TokenSequence(inputs, len(prompt), list(positions), list(targets))
+
+
+def _with_images(model: Model, images: PlacedImages | None, forward: Callable[[], Any]) -> Any:
+    with images.applied(model) if images else nullcontext():
+        return forward()
+
+
+def _mrope_positions(rows: Sequence[Sequence[int]]) -> list[Tensor] | None:
+    """Each sequence's, of shape (tokens, 3), unless all positions are simply indices."""
+    found = [rope_positions(row) for row in rows]
+    if not any(found):
+        return None
+    return [
+        torch.tensor(own) if own else torch.arange(len(row))[:, None].expand(-1, 3)
+        for row, own in zip(rows, found, strict=True)
+    ]
 
 
 def _apply_head(
@@ -144,12 +175,19 @@ class TreeLayout:
             self._predicting_nodes += [path[position] for position in sequence.positions]
             self._targets += sequence.targets
 
-    def logprobs(self, model: Model, temperature: float, with_entropies: bool = False) -> Tensor:
+    def logprobs(
+        self,
+        model: Model,
+        temperature: float,
+        with_entropies: bool = False,
+        encode: Encode | None = None,
+    ) -> Tensor:
         # On a GPU, `unique` would make the host wait for the size of its result.
         nodes = torch.tensor(self._predicting_nodes, dtype=torch.long).unique(return_inverse=True)
+        images = place_images(model, self._tree.tokens, encode)
         ids, positions, targets, needed, rows = (
             upload(each, model.device, torch.long)
-            for each in (self._tree.tokens, self._tree.positions, self._targets, *nodes)
+            for each in (plain_ids(self._tree.tokens), self._positions(), self._targets, *nodes)
         )
         if self._forward is None:
             transformer = FusedTransformer(model)
@@ -159,12 +197,14 @@ class TreeLayout:
                 positions,
                 attend=lambda _, q, k, v: tree_attention(q, k, v, blocks),
                 checkpoint_layers=has_activation_checkpointing(model),
+                images=images,
             ).index_select(0, needed)
             return _apply_head(
                 model, hidden, rows, targets, temperature, LogitTransform(), with_entropies
             )
         options = {"logits_to_keep": needed} if can_select_logits(model) else {}
-        forward = partial(self._forward, self._tree, ids, positions, **options)
+        run = partial(self._forward, self._tree, ids, positions, **options)
+        forward = partial(_with_images, model, images, run)
 
         def select(outputs: Tensor) -> Tensor:
             return outputs[0] if options else outputs[0].index_select(0, needed)
@@ -177,6 +217,14 @@ class TreeLayout:
         return _apply_head(
             model, hidden, rows, targets, temperature, self._transform, with_entropies
         )
+
+    def _positions(self) -> Tensor | list[int]:
+        tree = self._tree
+        paths = [branch.path for branch in tree.branches] if has_images(tree.tokens) else []
+        if not (whole := _mrope_positions([[tree.tokens[n] for n in path] for path in paths])):
+            return tree.positions
+        own = [each[branch.start :] for each, branch in zip(whole, tree.branches, strict=True)]
+        return torch.cat(own).T.contiguous()
 
 
 class PaddedLayout:
@@ -194,13 +242,29 @@ class PaddedLayout:
     def add(self, sequences: Sequence[TokenSequence]) -> None:
         self._sequences += sequences
 
-    def logprobs(self, model: Model, temperature: float, with_entropies: bool = False) -> Tensor:
-        inputs = [torch.tensor(sequence.inputs) for sequence in self._sequences]
+    def logprobs(
+        self,
+        model: Model,
+        temperature: float,
+        with_entropies: bool = False,
+        encode: Encode | None = None,
+    ) -> Tensor:
+        inputs = [torch.tensor(plain_ids(sequence.inputs)) for sequence in self._sequences]
         ids = upload(pad_sequence(inputs, batch_first=True), model.device)
         width = ids.shape[1]
         keep = width - min(sequence.prompt_length - 1 for sequence in self._sequences)
         options = {"logits_to_keep": keep} if can_select_logits(model) else {}
-        forward = partial(model, input_ids=ids, use_cache=False, **options)
+        keys = [(*each.inputs, *[0] * (width - len(each.inputs))) for each in self._sequences]
+        images = place_images(model, [*chain(*keys)], encode)
+        run = partial(model, input_ids=ids, use_cache=False, **options)
+        if positions := _mrope_positions(keys):
+            run = partial(
+                run, position_ids=upload(torch.stack(positions), ids.device).movedim(2, 0)
+            )
+        if images and attends_within_images(model):
+            is_image = ids.new_zeros(ids.numel()).index_fill(0, images.places, 1)
+            run = partial(run, token_type_ids=is_image.view_as(ids))
+        forward = partial(_with_images, model, images, run)
         predicting = [
             row * keep + position - (width - keep)
             for row, sequence in enumerate(self._sequences)

@@ -12,6 +12,7 @@ from orchestrator.models.loading import add_lora, load_model, load_value_model
 from orchestrator.models.merging import merge_adapter
 from orchestrator.models.source import ModelSource
 from orchestrator.models.text_model import Model, freeze_towers
+from orchestrator.models.vision.tower import unfreeze_tower
 from orchestrator.seeding import derive_seed
 
 
@@ -45,10 +46,13 @@ class TrainerSpec:
             model = load_model(source, target, dtype, quantization)
         if lora and not source.is_adapter:
             seed, tokens = derive_seed(*self.seed_names, "lora"), source.added_token_ids()
-            model = add_lora(model, lora, source.revision, seed, tokens, self.resumed_adapter)
+            like, adapts_tower = self.resumed_adapter, self.model.train_vision
+            model = add_lora(model, lora, source.revision, seed, tokens, like, adapts_tower)
         elif source.is_adapter and not lora and not quantization:
             model = merge_adapter(model).requires_grad_(True)
             freeze_towers(model)
         if self.frozen:
             model.requires_grad_(False)
+        elif self.model.train_vision:
+            unfreeze_tower(model)
         return model

@@ -24,7 +24,7 @@ from orchestrator.models.device import device_kind
 from orchestrator.models.profiling import profiled
 from orchestrator.models.text_model import Model
 from orchestrator.runtime.signals import abort_with
-from orchestrator.training.datum import Datum, Loss, Output, Totals
+from orchestrator.training.datum import Datum, Loss, Output, Totals, with_image_bytes
 from orchestrator.training.distributed import world_size
 from orchestrator.training.peak_memory import PeakMemory
 from orchestrator.training.ranks.group import RankGroup
@@ -62,7 +62,7 @@ class Trainer:
     async def forward(self, data: Sequence[Datum], temperature: float = 1.0) -> list[Output]:
         """Computes each datum's logprobs, without gradients. The data are packed exactly as
         `update` would pack them, so the two round alike."""
-        return await self._call(Worker.forward, data, temperature) if data else []
+        return await self._call(Worker.forward, self._sent(data), temperature) if data else []
 
     async def update(
         self,
@@ -76,7 +76,7 @@ class Trainer:
         the learning rate of `step`. By default, `totals` counts the data."""
         self._check_update(data, loss)
         totals = totals or Totals(len(data), sum(datum.token_count for datum in data))
-        result = await self._call(Worker.update, data, loss, step, totals, temperature)
+        result = await self._call(Worker.update, self._sent(data), loss, step, totals, temperature)
         if not math.isfinite(result.grad_norm):
             log.warning("step %d: the gradient is not finite, so an update was skipped", step)
         return result
@@ -148,6 +148,9 @@ class Trainer:
         if isinstance(self.workers, Worker):
             return method(self.workers, self.role, *arguments, **keywords)
         return await self.workers.call(method, self.role, *arguments, **keywords)
+
+    def _sent(self, data: Sequence[Datum]) -> Sequence[Datum]:
+        return data if isinstance(self.workers, Worker) else with_image_bytes(data)
 
     def _check_update(self, data: Sequence[Datum], loss: Loss) -> None:
         if self.spec.frozen:

@@ -34,13 +34,18 @@ from orchestrator.models.device import (
 )
 from orchestrator.models.loading import trained_names, trained_weights
 from orchestrator.models.profiling import EventStopwatch, Stopwatch, profiled
-from orchestrator.models.sharded_weights import with_full_weights
+from orchestrator.models.sharded_weights import is_sharded, with_full_weights
 from orchestrator.models.source import context_of
-from orchestrator.models.text_model import Model, text_config
+from orchestrator.models.text_model import Model, is_multimodal, text_config
 from orchestrator.models.tree_forward import tree_forward
+from orchestrator.models.vision.features import TowerBackward
+from orchestrator.models.vision.tower import tower_weights
 from orchestrator.records import Segment
 from orchestrator.seeding import seed_global_generators
-from orchestrator.training.activation_checkpointing import enable_activation_checkpointing
+from orchestrator.training.activation_checkpointing import (
+    enable_activation_checkpointing,
+    enable_tower_checkpointing,
+)
 from orchestrator.training.chunked_logprobs import LogitTransform
 from orchestrator.training.datum import Datum, FieldValue, Loss, Metrics, MicroBatch, Output, Totals
 from orchestrator.training.distributed import all_gather, balance_load, current_rank, world_size
@@ -143,6 +148,8 @@ class Worker:
             self.optimizers[role] = Optimizer(trained_weights(self.model(role)), spec.training)
             if spec.training.gradient_checkpointing:
                 enable_activation_checkpointing(self.model(role))
+            if spec.model.train_vision:
+                enable_tower_checkpointing(self.model(role))
         self._sizer = self._pass_sizer(list(trained or specs), memory) if is_gpu else None
 
     def model(self, role: str) -> Model:
@@ -178,13 +185,18 @@ class Worker:
         results, with_entropies = _PassResults(), getattr(loss, "needs_entropies", False)
         if with_entropies and spec.has_value_head:
             raise RunError(f"the loss needs entropies, but the {role} model has a value head")
+        # FSDP reduces a gradient only within the pass that has gathered the weights.
+        tower = TowerBackward(model) if spec.model.train_vision and not is_sharded(model) else None
         for layout, part in self._micro_batches(role, own, budget):
             with stopwatch.phase("forward"):
-                computed = _logprobs(model, layout, temperature, with_entropies)
+                computed = _logprobs(model, layout, temperature, with_entropies, tower)
                 logprobs, entropies = computed if with_entropies else (computed, None)
                 share, stats = _checked(loss(_collate(own[part], logprobs, entropies), totals))
             with stopwatch.phase("backward"):
                 share.backward()
+                if tower:
+                    following = own[part.stop].images if part.stop else []
+                    tower.finish(still_needed=following)
             results.add(logprobs, share, stats)
         with stopwatch.phase("optimizer"):
             norm = self.optimizers[role].update(step)
@@ -348,11 +360,24 @@ def _check_length(role: str, model: Model, tokens: int) -> None:
 
 
 def _logprobs(
-    model: Model, layout: Layout, temperature: float, with_entropies: bool = False
+    model: Model,
+    layout: Layout,
+    temperature: float,
+    with_entropies: bool = False,
+    tower: TowerBackward | None = None,
 ) -> Tensor:
     """Runs one forward pass, and returns the logprobs of all its data, one after another."""
     beat()
-    return with_full_weights(model, lambda: layout.logprobs(model, temperature, with_entropies))
+
+    def run() -> Tensor:
+        logprobs = layout.logprobs(model, temperature, with_entropies, tower and tower.encode)
+        if is_sharded(model) and is_multimodal(model) and torch.is_grad_enabled():
+            # Some versions of FSDP hang unless all ranks have gradients for the same weights.
+            trained = (each for each in tower_weights(model) if each.requires_grad)
+            return logprobs + sum(0 * each.flatten()[0] for each in trained)
+        return logprobs
+
+    return with_full_weights(model, run)
 
 
 def _outputs(data: Sequence[Datum], passes: list[list[float]]) -> list[Output]:

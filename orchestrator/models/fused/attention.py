@@ -6,7 +6,7 @@ work on any device, and `varlen_attention` has faster ones for a GPU.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -71,10 +71,13 @@ def attention_blocks(
     longest: float = math.inf,
     window: int | None = None,
     sinks: int = 0,
+    ahead: Mapping[int, int] | None = None,
 ) -> Iterator[MaskedBlock]:
     """Yields the blocks in node order. It merges neighbouring spans of queries wherever that is
     estimated to be cheaper. The masks get the dtype and device of `like`. With a `window`, a query
-    sees only that many of the latest nodes on its path, and the first `sinks` of them."""
+    sees only that many of the latest nodes on its path, and the first `sinks` of them. `ahead`
+    says how many of the following nodes on its path a node sees too."""
+    ahead = ahead or {}
     spans: list[QuerySpan] = []
     size, keys = 0, set[int]()
     call = CALL_COST[device_kind(like.device)]
@@ -84,15 +87,16 @@ def attention_blocks(
 
     for span in query_spans(branches, SPAN_TOKENS[device_kind(like.device)], longest):
         first = max(0, span.start - window + 1) if window else 0
-        own, more = {*span.path[:sinks], *span.path[first : span.end]}, span.end - span.start
+        last = span.end + ahead.get(span.path[span.end - 1], 0)
+        own, more = {*span.path[:sinks], *span.path[first:last]}, span.end - span.start
         separate_cost = cost(size, len(keys)) + cost(more, len(own))
         if spans and (cost(size + more, len(keys | own)) > separate_cost or size + more > longest):
-            yield _block(spans, sorted(keys), like, window, sinks)
+            yield _block(spans, sorted(keys), like, window, sinks, ahead)
             spans, size, keys = [], 0, set()
         spans.append(span)
         size, keys = size + more, keys | own
     if spans:
-        yield _block(spans, sorted(keys), like, window, sinks)
+        yield _block(spans, sorted(keys), like, window, sinks, ahead)
 
 
 def tree_attention(
@@ -130,21 +134,28 @@ def query_spans(branches: Iterable[Branch], min_size: float, longest: float) -> 
 
 
 def _block(
-    spans: list[QuerySpan], keys: list[int], like: Tensor, window: int | None, sinks: int
+    spans: list[QuerySpan],
+    keys: list[int],
+    like: Tensor,
+    window: int | None,
+    sinks: int,
+    ahead: Mapping[int, int],
 ) -> MaskedBlock:
     size = sum(span.end - span.start for span in spans)
     nodes, is_consecutive = torch.tensor(keys), keys[-1] - keys[0] == len(keys) - 1
     indices = slice(keys[0], keys[-1] + 1) if is_consecutive else upload(nodes, like.device)
-    if len(spans) == 1 and size == len(keys) <= (window or size):
+    if len(spans) == 1 and size == len(keys) <= (window or size) and not ahead:
         return MaskedBlock(size, indices, None)
     masked = []
     for path, start, end in spans:
         first = max(0, start - window + 1) if window else 0
-        depths, own = torch.full_like(nodes, end), torch.arange(start, end)[:, None]
-        for seen in (range(sinks), range(first, end)):
+        last = end + ahead.get(path[end - 1], 0)
+        depths, own = torch.full_like(nodes, last), torch.arange(start, end)[:, None]
+        for seen in (range(sinks), range(first, last)):
             places = torch.searchsorted(nodes, nodes.new_tensor(path[seen.start : seen.stop]))
             depths[places] = torch.arange(seen.start, seen.stop)
-        is_hidden = depths > own
+        further = nodes.new_tensor([[ahead.get(n, 0)] for n in path[start:end]]) if ahead else 0
+        is_hidden = depths > own + further
         if window:
             is_hidden |= (depths <= own - window) & (depths >= sinks)
         masked.append(is_hidden)

@@ -21,8 +21,9 @@ from orchestrator.models.fused.linear import (
 from orchestrator.models.fused.pointwise import recompute_in_backward, rms_norm, swiglu
 from orchestrator.models.fused.varlen_attention import has_varlen_attention, varlen_blocks
 from orchestrator.models.sharded_weights import is_sharded, with_full_weights
-from orchestrator.models.text_model import Model, output_head, unwrap_peft
+from orchestrator.models.text_model import Model, output_head, text_config, text_decoder
 from orchestrator.models.token_tree import Branch
+from orchestrator.models.vision.inputs import PlacedImages
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """Computes attention from a layer's index and its queries, keys and values, each of shape (tokens,
@@ -64,21 +65,27 @@ class FusedTransformer:
     """A view of a Llama or Qwen model's weights, with a leaner forward pass than its own."""
 
     def __init__(self, model: Model, combine: Combine = SeparateProjections) -> None:
-        causal = unwrap_peft(model)
-        self._body, self.head = causal.model, output_head(causal)
+        self._body, self.head, config = text_decoder(model), output_head(model), text_config(model)
         self.layers = [_layer(each, combine) for each in self._body.layers]
-        self.heads: int = causal.config.num_attention_heads
-        self.kv_heads: int = causal.config.num_key_value_heads
+        self.heads: int = config.num_attention_heads
+        self.kv_heads: int = config.num_key_value_heads
         self.head_dim: int = self._body.layers[0].self_attn.head_dim
         # A caller may replace these two with compiled versions.
         self.before_attention = FusedLayer.before_attention
         self.after_attention = FusedLayer.after_attention
 
     def __call__(
-        self, ids: Tensor, positions: Tensor, attend: Attend, checkpoint_layers: bool = False
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        checkpoint_layers: bool = False,
+        images: PlacedImages | None = None,
     ) -> Tensor:
         """Returns each token's final hidden state, which the LM head reads."""
         hidden, norm = self._embed(ids), self._body.norm
+        if images:
+            hidden = images.into(hidden)
         cosines, sines = (
             each[0, :, None] for each in self._body.rotary_emb(hidden, positions[None])
         )
