@@ -155,10 +155,31 @@ def test_tokens_are_drawn_in_proportion(temperature, top_p, expected):
     assert torch.allclose(logprobs, (logits[0] / (temperature or 1)).log_softmax(-1)[tokens])
 
 
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "expected"),
+    [(1.0, 1.0, [0.2, 0, 0.5, 0.3]), (1.0, 0.6, [0, 0, 5 / 8, 3 / 8]), (0.0, 1.0, [0, 0, 1, 0])],
+)
+def test_a_banned_token_leaves_the_others_their_proportions_and_logprobs(
+    temperature, top_p, expected
+):
+    logits = torch.tensor([0.2, 1.0, 0.5, 0.3]).log() + torch.tensor([0, 500, 0, 0])
+    uniforms, ones = torch.linspace(0, 1, 1001), torch.ones(1001)
+    tokens, logprobs = pick_tokens(
+        logits.expand(1001, -1),
+        ones * temperature,
+        ones * top_p,
+        uniforms,
+        banned_ids=torch.tensor([1]),
+    )
+    assert (tokens.bincount(minlength=4) / 1001).tolist() == pytest.approx(expected, abs=2e-3)
+    assert 1 not in tokens
+    assert torch.allclose(logprobs, logits.log_softmax(-1)[tokens])
+
+
 def test_an_image_is_refused_and_the_engine_keeps_working():
     engine = BuiltinEngine(tiny.model(), tiny.detokenize)
     prompt = ModelInput((0, 2, 2), (ImageSpan(Image("ab", "image/png", 1, 1, b""), 1, 3),))
-    with pytest.raises(InputError, match="the built-in engine cannot read images"):
+    with pytest.raises(InputError, match="`llama` model cannot read images"):
         asyncio.run(engine.sample(prompt, SamplingParams(1)))
     (sample,) = tiny.sample_together(engine, [([0, 2], SamplingParams(1))])
     assert len(sample.token_ids) == 1

@@ -14,13 +14,13 @@ from transformers import DynamicCache
 from orchestrator.inference.builtin.fast_layers import Replacement, fast_layers, replaced, source_of
 from orchestrator.inference.builtin.padded_attention import replacement_for, shared_prompts
 from orchestrator.inference.builtin.padded_cache import EMPTY_ROW, PaddedCache, Row, RowState
+from orchestrator.inference.builtin.pass_inputs import PassInputs
 from orchestrator.inference.builtin.prefix_sharing import PrefillPass
 from orchestrator.inference.builtin.shared_prompts import MIN_SAVED_ELEMENTS, SharedPrompts
 from orchestrator.models.architecture import cache_keyword, can_select_logits
 from orchestrator.models.device import upload
 from orchestrator.models.text_model import Model, text_config, unwrap_peft
-
-Prompts = Sequence[Sequence[int]]
+from orchestrator.models.vision.keys import Keys, rope_offset
 
 
 class Decoder(Protocol):
@@ -81,11 +81,15 @@ class PaddedModel:
         """Drops the copies of the weights."""
         vars(self).pop("_replacements", None)
 
-    def __call__(self, ids: Tensor, mask: Tensor, positions: Tensor, cache: PaddedCache) -> Tensor:
-        """Returns the logits of the last column."""
+    def __call__(
+        self, ids: Tensor, mask: Tensor, positions: Tensor, cache: PaddedCache, **others: Tensor
+    ) -> Tensor:
+        """Returns the logits of the last column. `others` are further arguments for the model, and
+        may replace the positions."""
         options: dict[str, Any] = {self._cache_keyword: cache, **self._options}
         if self._takes_positions:
             options["position_ids"] = positions
+        options |= others
         attention = self.config._attn_implementation
         try:
             if self.replaces_attention:
@@ -103,6 +107,8 @@ class Prompt:
     """Identifies the rows that were copied from one."""
 
     length: int
+    rope_offset: int
+    """With M-RoPE an image takes fewer positions than tokens, so later positions lag behind."""
 
 
 class PaddedDecoder:
@@ -115,6 +121,8 @@ class PaddedDecoder:
         """The rows before their first step. A group's are copied only to their final place."""
         self._lengths: Tensor | None = None
         """The cache's lengths, on the device."""
+        self._rope_offsets: Tensor | None = None
+        """Those of the rows' prompts, unless all are 0. They are uploaded with the lengths."""
         self._prompts: list[Prompt] = []
         self._shared: SharedPrompts | None = None
 
@@ -123,11 +131,13 @@ class PaddedDecoder:
         cache, count = self._new_cache(), prefill.new_tokens
         if prefill.cached:
             cache.append([_cached_row(prefill, prompt) for prompt in prefill.prompts])
-        ids = [[0] * (count - len(prompt)) + list(prompt[-count:]) for prompt in prefill.prompts]
+        inputs = PassInputs(self._model.model, prefill.prompts, count)
         lengths, device = [len(prompt) for prompt in prefill.prompts], self._model.device
-        logits = self._forward(cache, upload(ids, device), lengths, upload(lengths, device))
+        on_device = upload(lengths, device)
+        with inputs.applied():
+            logits = self._forward(cache, inputs.ids, lengths, on_device, **inputs.options)
         self._prefilled = [cache.row(index) for index in range(len(lengths))]
-        self._prompts = list(map(Prompt, lengths))
+        self._prompts = [Prompt(len(each), rope_offset(each)) for each in prefill.prompts]
         return logits
 
     def merge(self, others: Sequence["PaddedDecoder"]) -> None:
@@ -157,9 +167,12 @@ class PaddedDecoder:
     def step(self, tokens: Tensor) -> Tensor:
         cache = self._filled_cache()
         lengths = [length + 1 for length in cache.lengths]
-        self._lengths = (
-            upload(lengths, tokens.device) if self._lengths is None else self._lengths + 1
-        )
+        if self._lengths is None:
+            offsets = [prompt.rope_offset for prompt in self._prompts]
+            self._rope_offsets = upload(offsets, tokens.device) if any(offsets) else None
+            self._lengths = upload(lengths, tokens.device)
+        else:
+            self._lengths = self._lengths + 1
         if self._shared:
             self._shared.own_columns += 1
         elif tokens.is_cpu:
@@ -185,14 +198,21 @@ class PaddedDecoder:
         return self._cache
 
     def _forward(
-        self, cache: PaddedCache, ids: Tensor, lengths: list[int], on_device: Tensor
+        self,
+        cache: PaddedCache,
+        ids: Tensor,
+        lengths: list[int],
+        on_device: Tensor,
+        **others: Tensor,
     ) -> Tensor:
         """`lengths` count the new tokens too."""
         positions = torch.arange(-max(lengths), 0, device=ids.device) + on_device[:, None]
         new = positions[:, -ids.shape[1] :]
         # A model without attention may expect a mask of the new tokens alone.
         mask = (positions if cache.has_attention else new) >= 0
-        logits = self._model(ids, mask.long(), new.clamp(min=0), cache)
+        if self._rope_offsets is not None:
+            new = new + self._rope_offsets[:, None]
+        logits = self._model(ids, mask.long(), new.clamp(min=0), cache, **others)
         cache.set_lengths(lengths)
         return logits
 
@@ -204,7 +224,7 @@ def _cached_row(prefill: PrefillPass, prompt: tuple[int, ...]) -> Row:
 
 
 class PlainDecoder:
-    """Decodes prompts of one length, and so needs no padding or position ids. Without a cache it
+    """Decodes prompts of one length, and so needs no padding. Without a cache it
     recomputes each sequence for every token, which works for any model."""
 
     def __init__(self, model: Model, use_cache: bool) -> None:
@@ -214,30 +234,48 @@ class PlainDecoder:
         self._options: dict[str, Any] = {"use_cache": use_cache}
         if can_select_logits(model):
             self._options["logits_to_keep"] = 1
+        # Left to itself, such a model continues from the positions of the last images that it saw.
+        self._has_mrope = any(hasattr(each, "rope_deltas") for each in model.modules())
 
     @property
     def cache(self) -> Any:
         return self._options.get(self._cache_keyword)
 
-    def prefill(self, prompts: Prompts) -> Tensor:
-        self._ids = upload(prompts, self._model.device)
-        return self._forward(self._ids)
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        self._prompts: list[Keys] = list(map(tuple, prompts))
+        self._replies = upload([[]] * len(prompts), self._model.device, torch.long)
+        return self._compute_all()
 
     def copy_cache(self, row: int) -> None:
         return None
 
     def select(self, rows: Sequence[int]) -> None:
-        indices = upload(rows, self._ids.device)
-        self._ids = self._ids[indices]
+        indices = upload(rows, self._replies.device)
+        self._prompts, self._replies = [self._prompts[row] for row in rows], self._replies[indices]
         if self._use_cache:
             self.cache.reorder_cache(indices)
 
     def step(self, tokens: Tensor) -> Tensor:
-        self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
-        return self._forward(tokens[:, None] if self._use_cache else self._ids)
+        self._replies = torch.cat([self._replies, tokens[:, None]], dim=1)
+        if not self._use_cache:
+            return self._compute_all()
+        if not self._has_mrope:
+            return self._forward(tokens[:, None])
+        last = len(self._prompts[0]) + self._replies.shape[1] - 1
+        positions = [[last + rope_offset(prompt)] for prompt in self._prompts]
+        return self._forward(tokens[:, None], position_ids=upload(positions, tokens.device))
 
-    def _forward(self, ids: Tensor) -> Tensor:
-        output = self._model(input_ids=ids, **self._options)
+    def _compute_all(self) -> Tensor:
+        # The replies stay on the device, so zeros stand in for them.
+        length, replies = len(self._prompts[0]), self._replies.shape[1]
+        sequences = [prompt + (0,) * replies for prompt in self._prompts]
+        inputs = PassInputs(self._model, sequences, length + replies)
+        with inputs.applied():
+            ids = torch.cat([inputs.ids[:, :length], self._replies], dim=1)
+            return self._forward(ids, **inputs.options)
+
+    def _forward(self, ids: Tensor, **others: Tensor) -> Tensor:
+        output = self._model(input_ids=ids, **self._options, **others)
         if self._use_cache:
             self._options[self._cache_keyword] = output[self._cache_keyword]
         logits: Tensor = output.logits

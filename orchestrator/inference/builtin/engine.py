@@ -7,10 +7,20 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from orchestrator.errors import RunError, describe_error
 from orchestrator.inference.builtin.gpu_memory import MAX_ROWS
 from orchestrator.inference.builtin.paged_scheduler import PagedScheduler
-from orchestrator.inference.builtin.sampling import Detokenize, Request, WeightsTag, fail
+from orchestrator.inference.builtin.prefix_sharing import cached_prefix
+from orchestrator.inference.builtin.sampling import (
+    Detokenize,
+    Request,
+    WeightsTag,
+    fail,
+    forwarding_errors,
+)
 from orchestrator.inference.builtin.scheduler import (
     FusedScheduler,
     GeneralScheduler,
@@ -19,10 +29,13 @@ from orchestrator.inference.builtin.scheduler import (
 )
 from orchestrator.inference.engine import EpisodeCache, NewWeights, Sample, SamplingParams
 from orchestrator.models.architecture import uses_fused_path
-from orchestrator.models.device import device_kind, empty_cache
+from orchestrator.models.device import device_kind, empty_cache, upload
 from orchestrator.models.loading import restore_weights
-from orchestrator.models.text_model import Model
-from orchestrator.records import ModelInput
+from orchestrator.models.text_model import Model, text_config
+from orchestrator.models.vision import features
+from orchestrator.models.vision.inputs import token_keys
+from orchestrator.models.vision.tower import processor_of
+from orchestrator.records import Image, ModelInput
 
 
 class BuiltinEngine:
@@ -39,7 +52,7 @@ class BuiltinEngine:
     ) -> None:
         if max_batch is not None and max_batch < 1:
             raise ValueError(f"max_batch must be at least 1, not {max_batch}")
-        self._loaded = LoadedModel(model, WeightsTag(version), detokenize)
+        self._loaded = LoadedModel(model, WeightsTag(version), detokenize, _vision_ids(model))
         self._scheduler = _scheduler_for(self._loaded, max_batch)
         self._max_batch = max_batch or math.inf
         if device_kind(model.device) == "gpu":
@@ -59,10 +72,10 @@ class BuiltinEngine:
         cache: EpisodeCache | None = None,
         on_token: Callable[[int], None] | None = None,
     ) -> Sample:
-        prompt_ids = prompt.text_token_ids("the built-in engine")
+        keys = token_keys(self._loaded.model, prompt)
         result: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
         rng = random.Random(params.seed)
-        self._waiting.append(Request(prompt_ids, params, rng, result, cache, on_token))
+        self._waiting.append(Request(keys, params, rng, result, cache, on_token, prompt.images))
         if self._server is None or self._server.done():
             self._server = asyncio.create_task(self._serve())
         return await result
@@ -102,7 +115,7 @@ class BuiltinEngine:
     async def _decode_until_idle(self) -> None:
         scheduler = self._scheduler
         while True:
-            arrived = self._take_waiting()
+            arrived = await self._encode_images(self._take_waiting())
             if self._error:
                 fail(arrived, RunError(self._error))
             scheduler.admit(arrived)
@@ -121,6 +134,38 @@ class BuiltinEngine:
                 if (request := self._waiting.popleft()).is_open:
                     taken.append(request)
         return taken
+
+    async def _encode_images(self, requests: list[Request]) -> list[Request]:
+        """Puts their images' features in the cache, one image at a time, so that a bad one fails
+        only its own requests and the event loop gets its turns. Returns the requests to start now.
+        The others wait for the next token, since their features would push the first ones out."""
+        encoded: dict[Image, int] = {}
+        for index, request in enumerate(requests):
+            new = [each for each in self._uncached_images(request) if each not in encoded]
+            if new and sum(encoded.values()) > features.cache.max_bytes // 2:
+                self._waiting.extendleft(reversed(requests[index:]))
+                return requests[:index]
+            for image in new:
+                if request.is_open:
+                    with forwarding_errors([request]), torch.no_grad():
+                        encoded[image] = features.encoder_for(self._loaded.model)(image).nbytes
+                    await asyncio.sleep(0)
+        return requests
+
+    def _uncached_images(self, request: Request) -> list[Image]:
+        """Those that are not in the KV cache of the episode's last turn."""
+        prefix = cached_prefix(request, self._loaded.weights) if request.images else None
+        cached = prefix.reusable_tokens(request.prompt) if prefix else 0
+        return [span.image for span in request.images if span.stop > cached]
+
+
+def _vision_ids(model: Model) -> Tensor | None:
+    """No reply may hold one, even to a prompt of text alone. A later turn may bring an image, and
+    other programs pair images with placeholders by counting those."""
+    processor = processor_of(model)
+    ids = sorted(processor.token_ids) if processor else []
+    known = [each for each in ids if each < text_config(model).vocab_size]
+    return upload(known, model.device) if known else None
 
 
 def _scheduler_for(loaded: LoadedModel, max_batch: int | None) -> Scheduler:

@@ -24,6 +24,8 @@ from orchestrator.models.fused.linear import Projection, SeparateProjections, fu
 from orchestrator.models.fused.transformer import FusedTransformer
 from orchestrator.models.text_model import Model
 from orchestrator.models.token_tree import TokenTree
+from orchestrator.models.vision.inputs import place_images
+from orchestrator.models.vision.keys import plain_ids
 
 PREFILL_CHUNK_TOKENS = 1024
 
@@ -34,7 +36,7 @@ class Kernels:
 
     def __init__(self, model: Model) -> None:
         combine = fuse_projections if model.dtype == torch.float32 else SeparateProjections
-        self.transformer = FusedTransformer(model, combine)
+        self.model, self.transformer = model, FusedTransformer(model, combine)
         self.head = combine([Projection(self.transformer.head.weight, None)])
         beat()
 
@@ -69,7 +71,7 @@ class FusedDecoder:
         """Starts a row for each prompt, and returns the logits. It reserves room for `new_tokens`,
         up to a limit."""
         index_of = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
-        done = prefill_tree(self._kernels.transformer, list(index_of), cached)
+        done = prefill_tree(self._kernels, list(index_of), cached)
         indices = [index_of[prompt] for prompt in prompts]
         sharing = [group for group in prefix_groups(prompts) if group.saved]
         self.row_cache, self.prefix_cache = KVBuffer(done.states), KVBuffer(done.states)
@@ -167,12 +169,13 @@ class Prefilled:
 
 
 def prefill_tree(
-    transformer: FusedTransformer,
+    kernels: Kernels,
     prompts: Sequence[Tokens],
     cached: list[tuple[Tokens, Sequence[SequenceKV]]],
 ) -> Prefilled:
     """Computes each token that is not cached, once. `cached` pairs tokens with their keys and
     values, in pieces. It is emptied as they are copied, to free their memory."""
+    transformer = kernels.transformer
     tree, like = TokenTree(), transformer.head.weight
     copies = []
     for tokens, _ in cached:
@@ -188,7 +191,7 @@ def prefill_tree(
         _copy_cached(cached.pop()[1], states, *copies.pop())
 
     ids, positions = (
-        torch.tensor(each, device=like.device) for each in (tree.tokens, tree.positions)
+        torch.tensor(each, device=like.device) for each in (plain_ids(tree.tokens), tree.positions)
     )
     ends = ids.new_tensor([path[-1] for path in paths])
     hidden = like.new_empty(len(paths), like.shape[1])
@@ -197,9 +200,9 @@ def prefill_tree(
         attention_blocks(tree.branches[old_branches:], like, longest), longest
     ):
         nodes = slice(done, done := done + sum(block.size for block in blocks))
-        computed = transformer(
-            ids[nodes], positions[nodes], partial(_prefill_attention, states, nodes, blocks)
-        )
+        attend = partial(_prefill_attention, states, nodes, blocks)
+        images = place_images(kernels.model, tree.tokens[nodes])
+        computed = transformer(ids[nodes], positions[nodes], attend, images=images)
         is_here = (ends >= nodes.start) & (ends < nodes.stop)
         hidden[is_here] = computed[ends[is_here] - nodes.start]
         beat()

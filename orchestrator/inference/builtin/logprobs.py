@@ -1,5 +1,6 @@
 """The model's own logprobs of given tokens, with the likeliest alternatives to each."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -12,11 +13,19 @@ from orchestrator.models.text_model import Model, unwrap_peft
 LOGITS_AT_ONCE = 2**24
 
 
-def score_tokens(logits: Tensor, tokens: Tensor, alternatives: int) -> list[ScoredToken]:
-    """Each token is scored by the row of logits at its position."""
+def score_tokens(
+    logits: Tensor, tokens: Tensor, alternatives: int, banned_ids: Tensor | None = None
+) -> list[ScoredToken]:
+    """Each token is scored by the row of logits at its position. No banned id is an alternative."""
     logprobs = logits.float().log_softmax(-1)
     own = logprobs.gather(-1, tokens[:, None]).squeeze(-1)
-    best, ids = logprobs.topk(min(alternatives, logprobs.shape[-1]))
+    allowed = logprobs.shape[-1]
+    if banned_ids is not None:
+        logprobs, allowed = (
+            logprobs.index_fill(-1, banned_ids, -math.inf),
+            allowed - len(banned_ids),
+        )
+    best, ids = logprobs.topk(min(alternatives, allowed))
     others = (
         tuple(zip(*row, strict=True)) for row in zip(ids.tolist(), best.tolist(), strict=True)
     )

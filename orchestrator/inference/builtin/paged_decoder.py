@@ -24,6 +24,8 @@ from orchestrator.models.fused.attention import tree_attention
 from orchestrator.models.fused.transformer import FusedLayer, FusedTransformer
 from orchestrator.models.text_model import Model
 from orchestrator.models.token_tree import Branch
+from orchestrator.models.vision.inputs import place_images
+from orchestrator.models.vision.keys import plain_ids
 
 BATCH_SIZES = (8, 32, 128, 256, 512, gpu_memory.MAX_ROWS)
 """A batch is padded to one of these, so that few CUDA graphs are needed."""
@@ -77,6 +79,7 @@ class PagedDecoder:
     """It reads the model's own parameters, so it stays valid while they are updated in place."""
 
     def __init__(self, model: Model, slots: int) -> None:
+        self._model = model
         self._prefilling = transformer = FusedTransformer(model)
         self._device, dtype = transformer.head.weight.device, transformer.head.weight.dtype
         self._decoding = copy.copy(transformer)
@@ -162,7 +165,10 @@ class PagedDecoder:
             keys, values = self._store(layer, written, keys, values)
             return tree_attention(queries, keys[seen], values[seen], blocks)
 
-        return self._prefilling(on_device(ids), on_device(positions), attend)[on_device(ends)]
+        inputs, images = on_device(plain_ids(ids)), place_images(self._model, ids)
+        return self._prefilling(inputs, on_device(positions), attend, images=images)[
+            on_device(ends)
+        ]
 
     def _store(
         self, layer: int, slots: Tensor, keys: Tensor, values: Tensor

@@ -77,7 +77,7 @@ class PagedScheduler(Scheduler):
             if self._sampler:
                 logits = self._decoder.step_same_pages(self._sampler.tokens)
             else:
-                self._sampler = BatchSampler(self.running, self._loaded.model.device)
+                self._sampler = self._loaded.sampler(self.running)
                 tokens = [row.request.token_ids[-1] for row in self._rows]
                 logits = self._decoder.step(tokens, [row.table for row in self._rows])
             self._sample(self._sampler, self._rows, logits)
@@ -109,7 +109,7 @@ class PagedScheduler(Scheduler):
                 except Exception:
                     self._recent.clear()  # it lists tokens that were not computed
                     raise
-                self._sample(BatchSampler(requests, logits.device), rows, logits)
+                self._sample(self._loaded.sampler(requests), rows, logits)
         if self._queue and self._can_grow:
             self._grow()
 

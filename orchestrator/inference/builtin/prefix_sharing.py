@@ -90,6 +90,8 @@ def common_start(prompts: Sequence[Tokens], is_recurrent: bool, device_kind: str
     if len(prompts) < 2:
         return ()
     length = min(common_prefix_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
+    while length and max(prompts[0][length - 1 : length + 1]) < 0:
+        length -= 1  # an image's first tokens may attend to its last
     passes = len(set(map(len, prompts))) if is_recurrent else 1
     pays = (len(prompts) - 1) * length > 2 * passes * PASS_COST_TOKENS[device_kind]
     return prompts[0][:length] if pays and length >= MIN_SHARED_TOKENS else ()

@@ -17,10 +17,12 @@ from orchestrator.inference.builtin import gpu_memory
 from orchestrator.inference.builtin.logprobs import score_tokens
 from orchestrator.inference.engine import EpisodeCache, Sample, SamplingParams
 from orchestrator.models.device import upload
-from orchestrator.records import FinishReason
+from orchestrator.models.vision.keys import Keys
+from orchestrator.records import FinishReason, ImageSpan
 
 Detokenize = Callable[[Sequence[int]], str]
-Tokens = tuple[int, ...]
+Tokens = Keys
+"""Token ids, but for each placeholder a key of its image. So no cache can confuse two images."""
 
 WEIGHT_UNITS = 2.0**52
 
@@ -43,6 +45,7 @@ class Request:
     result: asyncio.Future[Sample]
     cache: EpisodeCache | None
     on_token: Callable[[int], None] | None
+    images: Sequence[ImageSpan]
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     weights: WeightsTag | None = None
@@ -99,8 +102,10 @@ def fail(requests: Iterable[Request], error: Exception) -> None:
 class BatchSampler:
     """Draws the next tokens of one list of requests, whose settings it keeps on the device."""
 
-    def __init__(self, requests: Sequence[Request], device: torch.device) -> None:
-        self.requests = requests
+    def __init__(
+        self, requests: Sequence[Request], device: torch.device, banned_ids: Tensor | None
+    ) -> None:
+        self.requests, self._banned_ids = requests, banned_ids
         temperatures = [float(request.params.temperature) for request in requests]
         top_ps = [float(request.params.top_p) for request in requests]
         self._temperatures = upload(temperatures, device)
@@ -120,7 +125,9 @@ class BatchSampler:
             request.weights = request.weights or weights
             if record := request.params.record:
                 rows = slice(row, row + 1)
-                record.tokens += score_tokens(logits[rows], self.tokens[rows], record.alternatives)
+                record.tokens += score_tokens(
+                    logits[rows], self.tokens[rows], record.alternatives, self._banned_ids
+                )
             request.append(int(tokens[row]), logprobs[row])
             if request.is_open and (reason := request.finish_reason(detokenize)):
                 version = request.weights.version
@@ -143,6 +150,7 @@ class BatchSampler:
                 None if self._top_ps is None else self._top_ps[rows],
                 None if self._all_greedy else uniforms[rows],
                 self._any_greedy,
+                self._banned_ids,
             )
             parts.append(torch.stack([tokens.float(), logprobs]))
         return torch.cat(parts, 1)
@@ -154,23 +162,27 @@ def pick_tokens(
     top_ps: Tensor | None,
     uniforms: Tensor | None,
     any_greedy: bool = True,
+    banned_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns a token and its logprob for each row, drawn with that row's own number in [0, 1).
     `top_ps` may be None if all are 1, and `uniforms` if every row is greedy. The caller says so,
-    because reading the tensors would make the host wait.
+    because reading the tensors would make the host wait. Neither top-p nor `banned_ids` changes a
+    logprob.
 
     Inverse transform sampling needs one random number for a token, where `multinomial` needs one
     for each entry of the vocabulary. It also keeps a row's draw independent of the other rows.
     """
     greedy = temperatures == 0
     logprobs = (logits.float() / temperatures.masked_fill(greedy, 1.0)[:, None]).log_softmax(-1)
+    allowed = logprobs if banned_ids is None else logprobs.index_fill(-1, banned_ids, -math.inf)
     if uniforms is None:
-        tokens = logprobs.argmax(-1)
+        tokens = allowed.argmax(-1)
     else:
-        weights = logprobs.exp()
+        # Normalized again, since the banned ids may have had nearly all the probability.
+        weights = allowed.exp() if banned_ids is None else allowed.softmax(-1)
         tokens = _draw(weights if top_ps is None else _nucleus(weights, top_ps), uniforms)
         if any_greedy:
-            tokens = logprobs.argmax(-1).where(greedy, tokens)
+            tokens = allowed.argmax(-1).where(greedy, tokens)
     return tokens, logprobs.gather(-1, tokens[:, None]).squeeze(-1)
 
 

@@ -50,6 +50,8 @@ class LoadedModel:
     model: Model
     weights: WeightsTag
     detokenize: Detokenize
+    banned_ids: Tensor | None
+    """The ids that are never drawn, on the model's device."""
     padded: PaddedModel | None = None
     """Only for a model's own forward pass."""
     budget: TokenBudget | None = None
@@ -58,6 +60,9 @@ class LoadedModel:
     @cached_property
     def kernels(self) -> Kernels:
         return Kernels(self.model)
+
+    def sampler(self, requests: Sequence[Request]) -> BatchSampler:
+        return BatchSampler(requests, self.model.device, self.banned_ids)
 
     def release(self) -> None:
         """Drops what the weights have produced: their packed copy, and episodes' GPU caches."""
@@ -76,7 +81,7 @@ class DecodeBatch(Generic[AnyDecoder]):
         self._loaded = loaded
         self._decoder = decoder
         self.requests = requests
-        self._sampler = BatchSampler(requests, loaded.model.device)
+        self._sampler = loaded.sampler(requests)
 
     @property
     def open_requests(self) -> int:
@@ -107,7 +112,7 @@ class DecodeBatch(Generic[AnyDecoder]):
 
     def _sample(self, logits: Tensor) -> None:
         if self._sampler.requests is not self.requests:
-            self._sampler = BatchSampler(self.requests, logits.device)
+            self._sampler = self._loaded.sampler(self.requests)
         for row in self._sampler.sample(logits, self._loaded.weights, self._loaded.detokenize):
             self._save_prefix(row)
 
