@@ -8,7 +8,7 @@ LIGHT_TESTS := $(addprefix tests/,api cli config data dialects openai_api planni
 
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: quickstart test test-light lint test-slow soak bench bench-families gpu-check gpu-kit bytecode sandbox-tools container-tools browser-tools slurm-tools
+.PHONY: quickstart test test-light lint test-slow soak bench bench-families bench-vision gpu-check gpu-kit bytecode sandbox-tools container-tools browser-tools slurm-tools
 
 quickstart: $(VENV)/.has-train
 	$(BIN)/rlrun launch configs/quickstart.toml
@@ -41,6 +41,10 @@ bench: $(VENV)/.has-train $(VENV)/.has-peers
 # For its options: make bench-families BENCH=--help
 bench-families: $(VENV)/.has-train $(VENV)/.has-peers
 	$(BIN)/python -m tests.benchmarks.families $(BENCH)
+
+# For its options: make bench-vision BENCH=--help
+bench-vision: $(VENV)/.has-train $(VENV)/.has-vision $(VENV)/.has-peers
+	$(BIN)/python -m tests.benchmarks.vision $(BENCH)
 
 # It installs nothing, and uses the machine's own torch. For its options: make gpu-check CHECK=--help
 gpu-check:

@@ -90,6 +90,11 @@ def test_a_pass_that_recomputes_cached_tokens_may_begin_within_an_image(checkpoi
     assert passes[1] == (2, len(text))
 
 
+def test_a_sliding_window_may_be_shorter_than_an_image(tmp_path):
+    saved = Checkpoint(tmp_path, "gemma3", sliding_window=3)
+    saved.assert_exact(saved.play(engine_for(saved.load())))
+
+
 def test_a_chunk_of_the_fused_prefill_may_end_within_an_image(checkpoints, monkeypatch):
     monkeypatch.setattr(fused_decoder, "PREFILL_CHUNK_TOKENS", 5)
     saved = checkpoints("idefics3")

@@ -106,8 +106,9 @@ def _rlrun_config(workload):
     on_gpu = workload.device == "cuda"
     grader = {"kind": "python", "function": f"{work.__file__}:score"}
     files = {"train": "train.jsonl", "eval": "eval.jsonl"}
+    budget = {"max_pixels": workload.max_pixels} if workload.max_pixels else {}
     return {
-        "model": {"base": workload.model, "dtype": workload.dtype},
+        "model": {"base": workload.model, "dtype": workload.dtype, **budget},
         "compute": {"gpu_count": int(on_gpu)},
         "environment": {"kind": "dataset", **files, "graders": [grader]},
         "rollout": {
@@ -129,19 +130,28 @@ def _rlrun_config(workload):
 
 
 def train_with_trl(workload, settings, model=None):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(workload.model)
+    model = model or AutoModelForCausalLM.from_pretrained(workload.model, dtype=workload.dtype)
+    rows = [
+        {"prompt": messages, "ids": work.token_ids(tokenizer, messages)}
+        for messages in work.conversations(workload, tokenizer)
+    ]
+    return train_on_rows(workload, settings, model, tokenizer, rows * workload.steps)
+
+
+def train_on_rows(workload, settings, model, processor, rows):
+    """TRL's seconds and rollouts in each step. A row has its prompt's tokens as `ids`."""
     import torch
     from datasets import Dataset
-    from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+    from transformers import TrainerCallback
     from trl import GRPOTrainer
 
     from orchestrator.models.device import limit_threads
 
     limit_threads()
-    tokenizer, seconds, rollouts = AutoTokenizer.from_pretrained(workload.model), [], []
-    rows = [
-        {"prompt": messages, "ids": work.token_ids(tokenizer, messages)}
-        for messages in work.conversations(workload, tokenizer)
-    ]
+    seconds, rollouts = [], []
 
     def reward(ids, completion_ids, **_):
         rollouts.append(list(zip(ids, completion_ids, strict=True)))
@@ -159,11 +169,11 @@ def train_with_trl(workload, settings, model=None):
 
     with tempfile.TemporaryDirectory() as folder:
         GRPOTrainer(
-            model or AutoModelForCausalLM.from_pretrained(workload.model, dtype=workload.dtype),
+            model,
             reward,
             _trl_config(workload, settings, folder),
-            Dataset.from_list(rows * workload.steps),
-            processing_class=tokenizer,
+            Dataset.from_list(rows),
+            processing_class=processor,
             callbacks=[Timer()],
         ).train()
     return seconds, rollouts

@@ -27,6 +27,7 @@ class Workload:
     prompt_tokens: tuple[int, int] = PROMPT_TOKENS["short"]
     """The shortest and the longest, with the chat template."""
     dtype: str = "float32"
+    max_pixels: int | None = None
     long_spin: bool = False
     """Whether idle threads wait as OpenMP's do by default, and not as rlrun has them wait."""
 
