@@ -41,6 +41,7 @@ def init(
     Other methods: dpo, reward-model, distill, ppo, rejection-sampling, pipeline.
     On GPUs: one-gpu, eight-gpus, four-nodes.
     With several turns: tools, tool-choice, own-environment, turn-credit, shell, harbor, sokoban.
+    With images: shapes (SmolVLM-256M).
     With several seats: self-play.
     A program of your own that calls the model: agent.
     A training method of your own: own-stage.

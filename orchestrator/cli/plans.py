@@ -2,11 +2,17 @@
 
 from collections.abc import Iterator
 
+from orchestrator.planning.images import ImageEstimate
 from orchestrator.planning.memory.estimate import MemoryEstimate
 from orchestrator.planning.plan import Plan
 from orchestrator.wording import counted, size
 
-LABELS = {"optimizer": "optimiser", "kv_cache": "KV cache", "packed_weights": "packed copy"}
+LABELS = {
+    "optimizer": "optimiser",
+    "kv_cache": "KV cache",
+    "packed_weights": "packed copy",
+    "image_cache": "image cache",
+}
 PATHS = {
     "tuned": "rlrun's own forward pass, the fastest",
     "general": "the model's own layers, with shared prompts computed once where they allow it",
@@ -24,6 +30,8 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     if plan.path:
         yield f"Path: {plan.path} ({PATHS[plan.path]})"
     yield from _budget(plan)
+    if plan.images:
+        yield from _images(plan.images)
     for memory in plan.memory:
         yield ""
         yield from _memory(memory, plan.prompt_tokens)
@@ -52,6 +60,24 @@ def _budget(plan: Plan) -> Iterator[str]:
         }
         listed = ", ".join(f"{name} {size(value)}" for name, value in parts.items() if value)
         yield f"Disk: about {size(disk.total_bytes)} ({listed or 'rollouts not counted'})"
+
+
+def _images(images: ImageEstimate) -> Iterator[str]:
+    width, height = images.size
+    tiles = f" in {images.tiles} tiles" if images.tiles > 1 else ""
+    cost = f"becomes {images.pixels:,} pixels{tiles}, and {counted(images.tokens, 'token')}"
+    if images.is_assumed:
+        count = "one is counted in each prompt" if images.in_prompt else "none is counted"
+        yield f"Images: not known before a launch, and {count}; one of {width} x {height} {cost}"
+    else:
+        later = f" and {images.in_later_turn} in each later turn" if images.in_later_turn else ""
+        yield f"Images: up to {images.in_prompt} in a prompt{later}; one of {width} x {height} {cost}"
+    if images.one_tile_tokens:
+        yield (
+            f"  On a CPU, each tile is slow. With model.max_pixels = {images.pixels // images.tiles}, "
+            f"it would be one tile and {images.one_tile_tokens:,} tokens: 1/{images.tiles} of the "
+            "vision tower's work, with less detail."
+        )
 
 
 def _sampled(rollouts: int | None, tokens: int | None) -> str:

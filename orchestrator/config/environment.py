@@ -122,7 +122,7 @@ class EnvironmentConfig(Kind):
 
     @property
     def picture_side(self) -> int | None:
-        """If it draws a square picture for each turn, the pixels along a side of that."""
+        """If it draws square pictures for the model, the pixels along a side of one."""
         return None
 
     @property

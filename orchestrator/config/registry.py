@@ -25,6 +25,7 @@ ENVIRONMENTS = {
     "arithmetic": "orchestrator.environments.arithmetic:ArithmeticConfig",
     "coding": "orchestrator.environments.coding:CodingConfig",
     "locations": "orchestrator.environments.locations:LocationsConfig",
+    "shapes": "orchestrator.environments.shapes:ShapesConfig",
     "wordle": "orchestrator.integrations.games.wordle:WordleConfig",
     "sokoban": "orchestrator.integrations.games.sokoban:SokobanConfig",
     "shell": "orchestrator.environments.shell.config:ShellConfig",

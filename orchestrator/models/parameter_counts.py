@@ -6,7 +6,7 @@ here is counted as Llama's.
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 UNGATED = frozenset(
     {"gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "phi", "opt", "bloom", "falcon",
@@ -149,17 +149,45 @@ def lfm2_width(config: Config) -> int:
     return -(-int(factor * (2 * width // 3)) // (step or 256)) * (step or 256)
 
 
+class VisionTower(NamedTuple):
+    """The sizes of a vision tower. They are 0 for a model without one."""
+
+    layers: int = 0
+    width: int = 0
+    mlp_width: int = 0
+    is_gated: bool = False
+    patch_side: int = 0
+    other_parameters: int = 0
+    """Those of its positions, and of the layers that connect it to the decoder."""
+
+    @classmethod
+    def of(cls, config: Config, text_width: int) -> Self:
+        vision = table(config, "vision_config")
+        width = size(vision, "embed_dim", "hidden_size")
+        positions = 2 * size(vision, "position_embedding_size") * width  # of rows, and of columns
+        merged = width * (size(vision, "spatial_merge_size") or 1) ** 2  # patches make one token
+        return cls(
+            layers=size(vision, "num_hidden_layers", "depth"),
+            width=width,
+            mlp_width=size(vision, "intermediate_size") or 4 * width,
+            is_gated=str(vision.get("model_type")).startswith(GATED_TOWERS),
+            patch_side=size(vision, "patch_size"),
+            other_parameters=positions + merged * (merged + text_width),
+        )
+
+    @property
+    def parameters(self) -> int:
+        block = self.width * (4 * self.width + (2 + self.is_gated) * self.mlp_width)
+        return self.layers * block + self.other_parameters
+
+    def lora_parameters(self, rank: int) -> int:
+        block = 8 * self.width + (2 + self.is_gated) * (self.width + self.mlp_width)
+        return rank * self.layers * block
+
+
 def tower_parameters(config: Config, text_width: int) -> int:
     """An estimate for a multimodal model's towers, with the layers that connect them."""
-    vision, audio = table(config, "vision_config"), table(config, "audio_config")
-    width = size(vision, "embed_dim", "hidden_size")
-    is_gated = str(vision.get("model_type")).startswith(GATED_TOWERS)
-    block = width * (4 * width + (2 + is_gated) * (size(vision, "intermediate_size") or 4 * width))
-    count = size(vision, "num_hidden_layers", "depth") * block
-    count += 2 * size(vision, "position_embedding_size") * width  # of rows, and of columns
-    merged = width * (size(vision, "spatial_merge_size") or 1) ** 2  # several patches make a token
-    count += merged * (merged + text_width)
-
+    count, audio = VisionTower.of(config, text_width).parameters, table(config, "audio_config")
     width = size(audio, "hidden_size", "d_model")
     # A conformer's block has two MLPs and a convolution beside its attention.
     block = (24 if "conv_kernel_size" in audio else 12) * width * width

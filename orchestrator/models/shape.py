@@ -17,6 +17,7 @@ from orchestrator.models.parameter_counts import (
     UNGATED,
     Decoder,
     Linear,
+    VisionTower,
     lfm2_width,
     size,
     table,
@@ -69,7 +70,8 @@ class ModelShape(NamedTuple):
     per_layer_embeddings: int = 0
     """The parameters of the embeddings that are added in each layer."""
     tower_parameters: int = 0
-    """Those for images and sound, which are held but never trained."""
+    """Those for images and sound, which are frozen by default."""
+    vision: VisionTower = VisionTower()
 
     @property
     def layer_parameters(self) -> int:
@@ -205,6 +207,7 @@ class Architecture:
             linears=tuple(decoder.linears().items()),
             per_layer_embeddings=decoder.per_layer_embeddings(),
             tower_parameters=tower_parameters(self._config, hidden),
+            vision=VisionTower.of(self._config, hidden),
         )
 
     def _recurrent_state(self, layers: int) -> int:

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from orchestrator.models.families import VISION_FAMILIES
+
 ENCODER = "an encoder, which reads its text in both directions"
 KINDS_BY_CLASS = {
     r"Diffusion|^LLaDA|^Dream": "a diffusion model",
@@ -31,8 +33,18 @@ def is_classifier(config: Mapping[str, Any]) -> bool:
 
 
 def sees_images(config: Mapping[str, Any]) -> bool | None:
-    """Whether the model has a vision tower, or None if its config is not at hand."""
-    return isinstance(config.get("vision_config"), Mapping) if config else None
+    """Whether rlrun can give the model images, or None if its config is not at hand."""
+    return why_blind(config) is None if config else None
+
+
+def why_blind(config: Mapping[str, Any]) -> str | None:
+    """The end of a sentence about the model, or None if nothing in its config rules images out."""
+    if config and not isinstance(config.get("vision_config"), Mapping):
+        return "cannot read images, since it has no vision tower"
+    if config and str(config.get("model_type")) not in VISION_FAMILIES:
+        known = ", ".join(sorted(VISION_FAMILIES))
+        return f"cannot read images in rlrun, which knows only the vision towers of {known}"
+    return None
 
 
 def why_not_classifier(config: Mapping[str, Any]) -> str | None:

@@ -9,6 +9,7 @@ from orchestrator.config.resolved_stage import OWN_TABLE, ResolvedStage
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import TASKS, RowBatch, SampledTasks
 from orchestrator.models.shape import ModelShape
+from orchestrator.planning.images import ImageEstimate
 
 GIB = 2**30
 # Roughly what a process can use of each GPU. ECC and the driver take some of the nominal size.
@@ -73,6 +74,9 @@ class PlanInputs:
     """In bytes. It is known if the run will use this machine's GPUs."""
     other_shapes: Mapping[tuple[str, str | None], ModelShape | None] = field(default_factory=dict)
     """Those of the models that roles and graders name, by their location and revision."""
+    prompt_images: ImageEstimate | None = None
+    """It and `row_images` are None unless the model sees, and may be given images."""
+    row_images: ImageEstimate | None = None
     stages: Mapping[str, "PlanInputs"] = field(default_factory=dict)
     """The inputs of each stage by name, since stages may have different data."""
 
@@ -106,18 +110,30 @@ class PlanInputs:
     def prompt_tokens(self, settings: Settings) -> int:
         """An estimate of the longest prompt."""
         limit = settings.rollout.max_prompt_tokens
+        images = self.prompt_images.prompt_tokens if self.prompt_images else 0
         if self.longest_prompt_characters is None:
-            return limit or ASSUMED_PROMPT_TOKENS
-        return _estimate_tokens(self.longest_prompt_characters, limit)
+            return limit or ASSUMED_PROMPT_TOKENS + images
+        return _estimate_tokens(self.longest_prompt_characters, images, limit)
 
     def row_tokens(self, batch: RowBatch) -> int:
         """An estimate of the longest training row, with all its sequences."""
+        images = self.row_images.prompt_tokens if self.row_images else 0
         if self.longest_demonstration_characters is None:
-            assumed = min(self.context or ASSUMED_ROW_TOKENS, ASSUMED_ROW_TOKENS)
+            assumed = ASSUMED_ROW_TOKENS + images
+            assumed = min(self.context or assumed, assumed)
             return batch.sequences * (batch.max_tokens or assumed)
         limit = batch.max_tokens or self.context
         characters = self.longest_demonstration_characters
-        return _estimate_tokens(characters, limit and batch.sequences * limit)
+        return _estimate_tokens(characters, images, limit and batch.sequences * limit)
+
+    def count_images(self) -> int | None:
+        """At most how many different images the stage's rows have, if that is known."""
+        known = list(filter(None, (self.prompt_images, self.row_images)))
+        if not known or any(
+            each.in_later_turn or (each.is_assumed and each.in_prompt) for each in known
+        ):
+            return None
+        return sum(self.rows.values()) * max(each.in_prompt for each in known)
 
     def set_sizes(self, settings: Settings) -> list[SetSize]:
         """In the order of `settings.set_names`."""
@@ -140,6 +156,6 @@ class PlanInputs:
         ]
 
 
-def _estimate_tokens(characters: int, limit: int | None) -> int:
-    estimate = round(characters / CHARACTERS_PER_TOKEN) + CHAT_TEMPLATE_TOKENS
+def _estimate_tokens(characters: int, image_tokens: int, limit: int | None) -> int:
+    estimate = round(characters / CHARACTERS_PER_TOKEN) + image_tokens + CHAT_TEMPLATE_TOKENS
     return min(estimate, limit or estimate)

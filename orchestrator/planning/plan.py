@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.config.figures import Curve, Figure
 from orchestrator.config.section import Product
+from orchestrator.planning.images import ImageEstimate
 from orchestrator.planning.memory.estimate import MemoryEstimate
 
 
@@ -94,6 +95,8 @@ class Plan:
     memory: tuple[MemoryEstimate, ...] = ()
     notices: tuple[str, ...] = ()
     """The warnings from validation."""
+    images: ImageEstimate | None = None
+    """Of the stage whose images take the most tokens."""
 
     @property
     def trains(self) -> bool:
@@ -124,4 +127,5 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         peak = max((each.peak_bytes for each in self.memory), default=None)
-        return asdict(self) | {"peak_memory_bytes": peak}
+        values = asdict(self) | {"peak_memory_bytes": peak}
+        return {key: value for key, value in values.items() if value or key != "images"}

@@ -15,6 +15,7 @@ from orchestrator.config.run import Config
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import SampledTasks
 from orchestrator.planning.eval_sets import result_set_names, stages_that_grade
+from orchestrator.planning.images import ImageEstimate
 from orchestrator.planning.inputs import PlanInputs
 from orchestrator.planning.memory.estimate import (
     MemoryEstimate,
@@ -53,6 +54,7 @@ def make_plan(config: Config, inputs: PlanInputs, trains: bool) -> Plan:
         for s in config.resolved_stages
     )
     plan = Plan(config.name, jobs, tuple(outlines) if trains else ())
+    plan = replace(plan, images=_costliest_images(inputs.for_stage(job.stage) for job in jobs[1:]))
     for job in jobs[1:]:
         stage, own_inputs = config.stage_named(job.stage), inputs.for_stage(job.stage)
         if job.trains:
@@ -66,6 +68,11 @@ def make_plan(config: Config, inputs: PlanInputs, trains: bool) -> Plan:
     if plan.disk:
         plan = replace(plan, disk=replace(plan.disk, rollout_bytes=_rollout_bytes(plan)))
     return plan
+
+
+def _costliest_images(stages: Iterable[PlanInputs]) -> ImageEstimate | None:
+    found = (each for own in stages for each in (own.prompt_images, own.row_images) if each)
+    return max(found, key=lambda each: each.prompt_tokens, default=None)
 
 
 def _evaluation_jobs(config: Config, inputs: PlanInputs) -> tuple[Job, ...]:

@@ -1,17 +1,20 @@
 """A config that is being validated, and what has been read of its model, data and machine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config.checks import Access, CheckContext, Purpose, requires
+from orchestrator.config.environment import PromptedConfig
 from orchestrator.config.issues import Issue
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config
 from orchestrator.config.section import referenced_stage
+from orchestrator.data.row_dataset import RowDataSettings
 from orchestrator.models.shape import Architecture, ModelShape
+from orchestrator.planning.images import ImageEstimate, Size, costlier
 from orchestrator.planning.inputs import PlanInputs
 from orchestrator.validation.data import RunData, read_run_data
 from orchestrator.validation.model import ModelJson, is_adapter, read_model_json, read_other_json
@@ -90,8 +93,40 @@ class RunContext:
             machine = this_machine(compute)
             uses_its_gpus = machine.is_gpu and compute.executor != "ray"
             host_memory = memory_bytes() if uses_its_gpus else None
-            return replace(inputs, machine=machine, host_memory=host_memory)
-        return inputs
+            inputs = replace(inputs, machine=machine, host_memory=host_memory)
+        return self._with_images(inputs, stage)
+
+    def may_have_images(self, stage: ResolvedStage) -> bool:
+        """A tool, or an environment of the user's, may return an image in any turn."""
+        data, environments = self.data.stages[stage.name], stage.settings.environment
+        has_some = data.prompt_images or data.row_images or data.has_unread_rows
+        is_plain = all(isinstance(e, PromptedConfig) and e.is_single_turn for e in environments)
+        return bool(has_some) or not is_plain
+
+    def _with_images(self, inputs: PlanInputs, stage: ResolvedStage) -> PlanInputs:
+        settings, data = stage.settings, self.data.stages[stage.name]
+        if not (processor := self.models[stage.name].processor) or not self.may_have_images(stage):
+            return inputs
+        drawn = [[(side, side)] for each in settings.environment if (side := each.picture_side)]
+        later = any(
+            e.picture_side and not isinstance(e, PromptedConfig) for e in settings.environment
+        )
+        is_meant = bool(settings.model.max_pixels or settings.model.train_vision)
+        is_on_cpu = not inputs.device(settings).is_gpu
+
+        def estimate(sizes: Sequence[Size], *tables: object) -> ImageEstimate | None:
+            is_named = any(getattr(each, "images", None) for each in tables)
+            may_be_unseen = not (data.prompt_images or data.row_images) or data.has_unread_rows
+            is_expected = (is_meant or is_named) and may_be_unseen
+            return ImageEstimate.of(processor, sizes, int(later), is_expected, is_on_cpu)
+
+        tasks = *settings.environment, *settings.evaluation.sets
+        prompts = estimate(costlier(data.prompt_images, *drawn), *tasks) if tasks else None
+        spec, rows = stage.spec, None
+        if isinstance(spec, RowDataSettings):
+            games = (each * settings.max_turns for each in drawn if spec.demonstration_count)
+            rows = estimate(costlier(data.row_images, *games), spec)
+        return replace(inputs, prompt_images=prompts, row_images=rows)
 
 
 @requires(Access.FILES)

@@ -33,6 +33,7 @@ from orchestrator.data.slices import no_such_column
 from orchestrator.data.splits import BASE_MODEL, NOTHING_TO_HOLD_OUT, split_rows
 from orchestrator.environments.history import SplitHistory
 from orchestrator.errors import InputError, describe_error
+from orchestrator.planning.images import Size, costlier
 from orchestrator.validation.row_issues import (
     RowUsage,
     ScannedRows,
@@ -96,6 +97,11 @@ class StageData:
     """The number of tasks by key where it is known, after the split and before `instances`."""
     longest_prompt_characters: int | None = None
     longest_row_characters: int | None = None
+    prompt_images: Sequence[Size] = ()
+    """The sizes of the images in the prompt that has most. `row_images` is of a stage's rows."""
+    row_images: Sequence[Size] = ()
+    has_unread_rows: bool = False
+    """Whether some rows are known only at launch, as those on the hub are."""
     trained: list[TaskSelection] = field(default_factory=list)
     evaluated: list[TaskSelection] = field(default_factory=list)
     held_out: list[TaskSelection] = field(default_factory=list)
@@ -229,6 +235,11 @@ class _StageReader:
     ) -> TaskSelection | None:
         if source is None:
             return None
+        self._data.has_unread_rows |= bool(
+            referenced_stage(source)
+            or isinstance(source, HubData)
+            or is_computed(source, usage.map)
+        )
         if stage := referenced_stage(source):
             message = f"skipped the rows of `{source}`: they are checked once `{stage}` has run"
             self._add(Issue(key, message, "note"))
@@ -355,8 +366,10 @@ class _StageReader:
         data, length = self._data, rows.scan.longest_characters
         if rows.usage.requirements.row_kind:
             data.longest_row_characters = _longer(data.longest_row_characters, length)
+            data.row_images = costlier(data.row_images, rows.scan.image_sizes)
         else:
             data.longest_prompt_characters = _longer(data.longest_prompt_characters, length)
+            data.prompt_images = costlier(data.prompt_images, rows.scan.image_sizes)
         for cause, issue in absent_column_issues(rows):
             self._add_once((issue.key, cause.columns), issue)
         self._add(*row_issues(rows), *template_issues(rows))

@@ -16,6 +16,7 @@ from orchestrator.config.compute import TopologyConfig
 from orchestrator.config.environment import PromptedConfig, RemoteConfig
 from orchestrator.config.graders import GraderConfig
 from orchestrator.config.registry import ENGINES, load_kind
+from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.config.tools import McpServer
@@ -38,6 +39,7 @@ EXTRAS = {
     "train": (("torch", "transformers", "peft"), "training, and running a model here"),
     "eval": (("math-verify", "starlette", "uvicorn", "websockets"), "`math` and harnesses"),
     "data": (("datasets", "pyarrow"), "Parquet and hub data sets"),
+    "vision": (("pillow",), "images"),
     "quantization": (("bitsandbytes",), "`model.quantization` and `adamw_8bit`"),
     "mcp": (("mcp",), "`environment.mcp`"),
     "prime": (("prime-sandboxes",), '`sandbox.backend = "prime"`'),
@@ -95,8 +97,17 @@ def _needed_tools(config: Config) -> set[str]:
     executor = config.compute.executor
     topologies = (view.settings.topology for view in config.views)
     engines = {each.engine for each in topologies if not each.url}
+    extras = {"vision"} if any(map(_names_images, config.views)) else set()
     # SLURM's nodes may have what the login node lacks.
-    return {executor} if executor == "slurm" else {executor, *engines}
+    return {executor} if executor == "slurm" else {executor, *engines, *extras}
+
+
+def _names_images(stage: ResolvedStage) -> bool:
+    settings, model = stage.settings, stage.settings.model
+    tables = stage.spec, *settings.environment, *settings.evaluation.sets
+    draws = any(each.picture_side for each in settings.environment)
+    has_column = any(getattr(each, "images", None) for each in tables)
+    return bool(draws or has_column or model.max_pixels or model.train_vision)
 
 
 def _engine_programs() -> Iterator[DoctorResult]:

@@ -325,6 +325,8 @@ def _memory_issues(context: CheckContext, inputs: PlanInputs) -> Iterator[Issue]
         more = "more GPUs" + next((f", a GPU such as {name}" for name in larger), "")
         needed = more if device.is_gpu else "more memory"
         fix = f"no setting saves enough, so it takes {needed} or a smaller model"
+    if images := workload.images:
+        fix += f". An image takes {images.tokens:,} tokens, which model.max_pixels may lower"
     yield context.warning(
         GPU_TYPE if gpu_type and device.is_gpu else "model.base",
         f"{'the run' if worst.role == 'all' else worst.role} needs an estimated "

@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.issues import Issue, Severity
+from orchestrator.config.model import ModelConfig
 from orchestrator.config.section import HUB_ID
 from orchestrator.config.settings import Settings
+from orchestrator.errors import InputError
 from orchestrator.models.families import usable_context
 from orchestrator.models.shape import Architecture
-from orchestrator.models.support import NEEDED, language_models, why_unsupported
+from orchestrator.models.support import NEEDED, language_models, sees_images, why_unsupported
+from orchestrator.models.vision.processor_settings import ProcessorSettings, read_settings
 from orchestrator.wording import either
 
-BASE, LORA = "model.base", "model.lora"
+BASE, LORA, MAX_PIXELS = "model.base", "model.lora", "model.max_pixels"
 MAX_PROMPT, MAX_TOTAL = "rollout.max_prompt_tokens", "rollout.max_total_tokens"
 
 MAX_JSON_BYTES = 10_000_000
@@ -170,6 +173,8 @@ class ModelJson(NamedTuple):
     values: dict[str, Any]
     """The content of `config.json`, or nothing if it could not be read."""
     issues: tuple[Issue, ...] = ()
+    processor: ProcessorSettings | None = None
+    """With the pixel budget, if the model sees and its processor's files are at hand."""
 
 
 class _UnavailableError(Exception):
@@ -184,9 +189,8 @@ def read_model_json(settings: Settings, trains: bool, may_download: bool) -> Mod
     try:
         if settings.topology.is_remote:
             raise _UnavailableError("the model is behind an endpoint")
-        values = _read_json(
-            _find_config_json(settings.model.base, settings.model.revision, may_download)
-        )
+        file = _find_config_json(settings.model.base, settings.model.revision, may_download)
+        values = _read_json(file)
     except _UnavailableError as reason:
         message = f"skipped the checks of context length, heads and memory: {reason}"
         return ModelJson({}, (Issue(BASE, message, "note"),))
@@ -198,7 +202,34 @@ def read_model_json(settings: Settings, trains: bool, may_download: bool) -> Mod
     if Architecture(values).shape is None and not why_unsupported(values):
         message = "skipped the memory estimate: config.json lacks the model's sizes"
         return ModelJson(values, (Issue(BASE, message, "note"),))
-    return ModelJson(values)
+    if not sees_images(values):
+        return ModelJson(values)
+    return _with_processor(values, settings.model, file.parent, may_download)
+
+
+def _with_processor(
+    values: dict[str, Any], model: ModelConfig, folder: Path, may_download: bool
+) -> ModelJson:
+    """`folder` is that of `config.json`. An adapter's own files come before its base's."""
+    is_on_hub = not Path(model.base).is_absolute()
+
+    def find_file(name: str) -> Path | None:
+        places = [folder / name] if is_on_hub else [Path(model.base, name), folder / name]
+        found = next(filter(os.path.isfile, places), None)
+        if found or not (is_on_hub and may_download):
+            return found
+        downloaded = _download(model.base, model.revision, name)
+        return downloaded if isinstance(downloaded, Path) else None
+
+    try:
+        processor = read_settings(find_file)
+    except (InputError, OSError) as error:
+        return ModelJson(values, (Issue(BASE, f"cannot load the processor: {error}"),))
+    try:
+        return ModelJson(values, (), processor and processor.with_budget(model.max_pixels))
+    except InputError as error:
+        message = str(error).removeprefix(MAX_PIXELS).lstrip(": ")
+        return ModelJson(values, (Issue(MAX_PIXELS, message, related=(BASE,)),))
 
 
 def read_other_json(location: str, revision: str | None, may_download: bool) -> dict[str, Any]:
@@ -233,7 +264,7 @@ def _find_config_json(location: str, revision: str | None, may_download: bool) -
         return cached
     if not may_download:
         raise _UnavailableError(f"{location} is not in the local cache (`rlrun plan` fetches it)")
-    if isinstance(downloaded := _download(location, revision), _UnavailableError):
+    if isinstance(downloaded := _download(location, revision, "config.json"), _UnavailableError):
         raise downloaded
     return downloaded
 
@@ -255,7 +286,7 @@ def _find_in_hub_cache(hub_id: str, revision: str) -> Path | None:
 
 
 @cache
-def _download(hub_id: str, revision: str | None) -> Path | _UnavailableError:
+def _download(hub_id: str, revision: str | None, name: str) -> Path | _UnavailableError:
     """Returns a failure so that it is cached too, or each trial of a sweep would wait for it."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils.logging import set_verbosity
@@ -264,13 +295,11 @@ def _download(hub_id: str, revision: str | None) -> Path | _UnavailableError:
     disable_progress_bars()
     set_verbosity(logging.ERROR)
     try:
-        return Path(
-            hf_hub_download(hub_id, "config.json", revision=revision, etag_timeout=HUB_DEADLINE_S)
-        )
+        return Path(hf_hub_download(hub_id, name, revision=revision, etag_timeout=HUB_DEADLINE_S))
     except Exception as error:
         kinds = (kind.__name__ for kind in type(error).__mro__)
         reason = next(filter(None, map(HUB_ERRORS.get, kinds)), HUB_UNREACHABLE)
-        return _UnavailableError(f"the config.json of {hub_id} was not downloaded: {reason}")
+        return _UnavailableError(f"the {name} of {hub_id} was not downloaded: {reason}")
 
 
 def _read_json(file: Path) -> dict[str, Any]:

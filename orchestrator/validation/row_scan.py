@@ -40,6 +40,8 @@ from orchestrator.data.rows import (
 from orchestrator.data.tasks import MAX_LEFT_OUT, max_left_out
 from orchestrator.errors import GraderError
 from orchestrator.graders.gold import first_present_column
+from orchestrator.images.messages import images_in
+from orchestrator.planning.images import Size, costlier
 from orchestrator.records import Task
 
 MAX_SHOWN_ERRORS = 5
@@ -138,6 +140,8 @@ class Scan:
     to be left out."""
     longest_characters: int = 0
     """The length of the longest prompt, or of the longest whole row that a stage trains on."""
+    image_sizes: Sequence[Size] = ()
+    """Those of the row that has the most images, and then the most pixels."""
 
 
 def scan_file(path: str, requirements: RowRequirements) -> Scan:
@@ -259,6 +263,9 @@ class _Scanner:
         scan.numbers.append(number)
         length = sum([len(message.get("content") or "") for message in messages])
         scan.longest_characters = max(scan.longest_characters, length)
+        if images := images_in(messages):
+            sizes = [(each.width, each.height) for each in images]
+            scan.image_sizes = costlier(scan.image_sizes, sizes)
 
     def _add_rendering_error(self, number: int, task: Task, error: RowError) -> None:
         """Rendering stops at its first error, but the row may lack several columns."""

@@ -31,6 +31,7 @@ from orchestrator.validation import (
     stages,
     tools,
     unused_settings,
+    vision,
 )
 from orchestrator.validation.context import RunContext, check_model_and_data
 from orchestrator.validation.user_code import check_files_and_functions
@@ -49,6 +50,7 @@ RUN_CHECKS: tuple[Callable[[RunContext], Iterable[Issue]], ...] = (
     *settings.RUN_CHECKS,
     *unused_settings.RUN_CHECKS,
     check_model_and_data,
+    *vision.RUN_CHECKS,
     *hardware.RUN_CHECKS,
 )
 STAGE_CHECKS: tuple[Callable[[CheckContext], Iterable[Issue]], ...] = (
@@ -58,6 +60,7 @@ STAGE_CHECKS: tuple[Callable[[CheckContext], Iterable[Issue]], ...] = (
     *tools.STAGE_CHECKS,
     *hardware.STAGE_CHECKS,
     *model.STAGE_CHECKS,
+    *vision.STAGE_CHECKS,
     *quantization.STAGE_CHECKS,
     *unused_settings.STAGE_CHECKS,
     check_files_and_functions,

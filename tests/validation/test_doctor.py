@@ -131,6 +131,22 @@ def no_torch(monkeypatch):
     monkeypatch.setattr(doctor, "TORCH_PROBE", "print(1)")
 
 
+@pytest.mark.parametrize(
+    ("environment", "status"),
+    [
+        ("kind = 'arithmetic'", "absent "),
+        ("kind = 'shapes'", "problem"),
+        ("kind = 'sokoban', view = 'picture'", "problem"),
+        ("kind = 'dataset', eval = 'a.jsonl', images = 'photo', graders = [{kind = 'exact'}]", "problem"),
+    ],
+)  # fmt: skip
+def test_a_missing_pillow_is_a_problem_only_with_images(tmp_path, monkeypatch, environment, status):
+    for extra in ("train", "vision"):
+        monkeypatch.setitem(doctor.EXTRAS, extra, (("not-installed",), extra))
+    path = write(tmp_path / "c.toml", f"model.base = 'org/model'\nenvironment = {{{environment}}}")
+    assert f"{status} vision" in rlrun("doctor", path).stdout
+
+
 def test_the_isolation_and_the_container_runtimes_are_named(tmp_path, monkeypatch, no_torch):
     write(tmp_path / "apptainer", "#!/bin/sh").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")

@@ -13,7 +13,8 @@ from orchestrator.planning.memory.passes import (
 )
 from orchestrator.planning.memory.sampling import decoding_memory, replica_memory
 from orchestrator.planning.memory.trainer_state import offloaded_bucket, trainer_state
-from orchestrator.planning.memory.workload import PARTS, Bytes, Workload
+from orchestrator.planning.memory.vision import image_cache
+from orchestrator.planning.memory.workload import IMAGE_PARTS, PARTS, Bytes, Workload
 
 # Python, torch and transformers on a CPU; the CUDA context and its workspaces on a GPU.
 RUNTIME_BYTES = {"cpu": 600_000_000, "gpu": 1_000_000_000}
@@ -189,15 +190,18 @@ def _estimate(
     peak = peak + Bytes(runtime=RUNTIME_BYTES[work.device_type]) + work.grader_bytes(role)
     if role == "sampling":  # in a job that only samples, these are all the devices
         peak += work.grader_bytes("all")
+    if not device.is_gpu:
+        peak += image_cache(work)
+    parts = PARTS + IMAGE_PARTS if work.images else PARTS
     return MemoryEstimate(
         role=role,
         device=device.name,
         devices=max(1, devices),
-        parts={part: max(each[part] for each in (peak, *phases)) for part in PARTS},
+        parts={part: max(each[part] for each in (peak, *phases)) for part in parts},
         peak_bytes=peak.total(),
         capacity_bytes=device.capacity,
         fits=peak.total() <= device.capacity if device.capacity else None,
-        measured=not device.is_gpu and not work.child_processes and not work.has_paged_cache,
+        measured=not (device.is_gpu or work.child_processes or work.has_paged_cache or work.images),
     )
 
 

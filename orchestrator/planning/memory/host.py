@@ -4,6 +4,7 @@ from collections import Counter
 
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.planning.memory.graders import ON_HOST
+from orchestrator.planning.memory.vision import image_cache
 from orchestrator.planning.memory.workload import Workload
 from orchestrator.planning.placement import gpus_per_node, place_processes
 
@@ -19,7 +20,7 @@ def host_memory(work: Workload, stage: ResolvedStage) -> int:
     passing = max(4 * largest, 0 if work.has_paged_cache else replicas * work.model_bytes)
     # A grader's model also passes through the host on its way to a GPU.
     passing = max([passing, *(each.peak_bytes for each in work.graders if each.place != ON_HOST)])
-    passing += work.grader_bytes(ON_HOST).total()
+    passing += (work.grader_bytes(ON_HOST) + image_cache(work)).total()
     if not work.trains:
         return passing
     asleep = 0 if work.is_split or not work.child_processes else replicas * work.model_bytes

@@ -2,6 +2,7 @@
 
 from orchestrator.models.pass_memory import PassMemory
 from orchestrator.planning.memory.trainer_state import trainer_state
+from orchestrator.planning.memory.vision import encoding, tower_in_pass
 from orchestrator.planning.memory.workload import Bytes, Workload
 
 
@@ -21,6 +22,7 @@ def backward_pass(model: Workload, tokens: int) -> Bytes:
         gradients=_gradients(model) + memory.head_gradient,
         activations=memory.activations(tokens, model.prompt_tokens + model.reply_tokens),
         logits=logits + memory.entropy_chunk * model.has_entropy_bonus,
+        tower=tower_in_pass(model, tokens),
     )
 
 
@@ -30,6 +32,7 @@ def _forward_pass(model: Workload, tokens: int, shards: int) -> Bytes:
         weights=model.model_bytes if shards > 1 and model.full_sharding is False else 0,
         activations=_pass_memory(model).forward_activations(tokens, longest),
         logits=_pass_memory(model).logits(tokens),
+        tower=encoding(model),
     )
 
 

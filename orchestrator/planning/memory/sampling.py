@@ -5,6 +5,7 @@ import math
 from orchestrator.inference.builtin import gpu_memory
 from orchestrator.inference.builtin.gpu_memory import CPU_PREFILL_TOKENS, SPARE_TOKENS
 from orchestrator.planning.memory.passes import layer_activations
+from orchestrator.planning.memory.vision import encoding
 from orchestrator.planning.memory.workload import Bytes, Workload
 
 SAMPLER_LOGIT_COPIES = 4
@@ -18,8 +19,9 @@ def replica_memory(work: Workload) -> Bytes:
 
 def decoding_memory(work: Workload) -> Bytes:
     """What a sampler needs besides its weights, for the most expensive of its batches."""
+    tower = Bytes(tower=encoding(work) if work.sampling else 0)
     if work.device.is_gpu and not work.has_paged_cache:
-        return _builtin_on_gpu(work) if work.sampling else Bytes()
+        return _builtin_on_gpu(work) + tower if work.sampling else Bytes()
     shape, prompt, memory = work.shape, work.prompt_tokens, work.sampling_memory
     replicas = max(1, work.inference_gpus // work.tensor_parallel, work.cpu_replicas)
     batches = [Bytes()]
@@ -44,7 +46,7 @@ def decoding_memory(work: Workload) -> Bytes:
                 logits=rows * shape.vocabulary * 4 * SAMPLER_LOGIT_COPIES,
             )
         )
-    return max(batches, key=Bytes.total) + Bytes(packed_weights=_packed_copy(work))
+    return max(batches, key=Bytes.total) + Bytes(packed_weights=_packed_copy(work)) + tower
 
 
 def _packed_copy(work: Workload) -> int:

@@ -13,6 +13,7 @@ from orchestrator.inference.builtin.gpu_memory import SamplingMemory
 from orchestrator.models.families import ComputePath, path_with_adapters
 from orchestrator.models.shape import ModelShape
 from orchestrator.planning.episodes import longest_episode
+from orchestrator.planning.images import ImageEstimate
 from orchestrator.planning.inputs import Device, PlanInputs
 from orchestrator.planning.memory.graders import GraderModel, grader_models
 from orchestrator.planning.placement import (
@@ -34,8 +35,10 @@ PARTS = (
     "packed_weights",
     "graders",
 )
+IMAGE_PARTS = ("tower", "image_cache")
+"""These are listed only for a job that has images."""
 Bytes = Counter[str]
-"""Memory by the names in `PARTS`."""
+"""Memory by the names in `PARTS` and `IMAGE_PARTS`."""
 
 ASSUMED_OBSERVATION_TOKENS = 64
 QUANTIZED_BYTES = 4.5 / 8
@@ -128,6 +131,10 @@ class Workload:
     has_entropy_bonus: bool = False
     seats: int = 1
     """How many conversations of one episode the policy holds."""
+    images: ImageEstimate | None = None
+    distinct_images: int | None = None
+    """How many images the job can meet, if that is known."""
+    trains_vision: bool = False
 
     @classmethod
     def of(cls, stage: ResolvedStage, inputs: PlanInputs, trains: bool) -> Self | None:
@@ -137,7 +144,7 @@ class Workload:
         if inputs.shape is None or topology.is_remote:
             return None
         limit = rollout.max_total_tokens or inputs.context or math.inf
-        prompt = int(min(inputs.prompt_tokens(settings), limit))
+        prompt, images = int(min(inputs.prompt_tokens(settings), limit)), inputs.prompt_images
 
         seated = (
             each.seats or () for each in settings.environment if isinstance(each, SeatsConfig)
@@ -151,6 +158,7 @@ class Workload:
                 observation = (
                     rollout.max_observation_tokens or observation + others * max_new_tokens
                 )
+            observation += images.later_turn_tokens if images else 0
             turns = settings.max_turns
             return int(min(prompt + turns * max_new_tokens + (turns - 1) * observation, limit))
 
@@ -180,7 +188,7 @@ class Workload:
         elif trains:
             batch = stage.spec.row_batch()
             prompt, reply = 0, inputs.row_tokens(batch)
-            update = batch.rows * reply
+            update, images = batch.rows * reply, inputs.row_images or images
 
         device, model, lora = inputs.device(settings), settings.model, settings.model.lora
         roles = stage.roles if trains else ()
@@ -225,6 +233,9 @@ class Workload:
             reply_tokens=reply,
             update_tokens=update,
             sampling=tuple(sampling),
+            images=images if images and images.in_prompt else None,
+            distinct_images=inputs.count_images(),
+            trains_vision=trains and model.train_vision,
         )
 
     @property
@@ -329,11 +340,13 @@ class Workload:
         shape = self.shape
         rows = self.added_tokens * shape.hidden * (1 if shape.is_tied else 2)
         whole = shape.saved_parameters(self.saved_modules)
-        return shape.lora_parameters(self.lora_rank, self.lora_targets) + whole + rows
+        tower = shape.vision.lora_parameters(self.lora_rank) * self.trains_vision
+        return shape.lora_parameters(self.lora_rank, self.lora_targets) + whole + rows + tower
 
     @property
     def trained_parameters(self) -> int:
-        return self.adapter_parameters or self.shape.text_parameters
+        tower = self.shape.vision.parameters * self.trains_vision
+        return self.adapter_parameters or self.shape.text_parameters + tower
 
     @property
     def trained_bytes(self) -> int:
@@ -353,7 +366,7 @@ class Workload:
         in_8_bits = 0
         if self.optimizer == "adamw_8bit":  # the embedding's moments stay in float32
             in_8_bits = self.adapter_parameters or (
-                self.shape.text_parameters
+                self.trained_parameters
                 - self.shape.embedding_parameters
                 - self.shape.per_layer_embeddings
             )
