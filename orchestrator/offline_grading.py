@@ -122,7 +122,9 @@ def _tasks(table: RowReader, map_path: str | None) -> list[Task | None]:
     given = list(table)
     rows: list[Row | None] = [each.row for each in given]
     if map_path:
-        with RowMapper(map_path, (column for each in given for column in each.row)) as mapper:
+        with RowMapper(
+            map_path, (column for each in given for column in each.row), table.source
+        ) as mapper:
             texts = [
                 mapper.apply(each.text, index, table.origin(each.number))
                 for index, each in enumerate(given)

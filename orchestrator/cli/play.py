@@ -68,6 +68,7 @@ def play(
     """Take the model's seat, and see each observation, reward and grade."""
     from orchestrator.cli.progress import showing_log
     from orchestrator.config.run import GradingConfig
+    from orchestrator.data.run_images import RunImages
     from orchestrator.play.choice import Choice
     from orchestrator.play.episodes import NoMoreRepliesError, play_group
     from orchestrator.play.replies import Keyboard, Script
@@ -77,6 +78,7 @@ def play(
     from orchestrator.runtime.signals import run_async
     from orchestrator.runtime.watchdog import supervised
     from orchestrator.store.outputs import with_saved_outputs
+    from orchestrator.validation.row_images import image_rules
     from orchestrator.validation.runner import load_as
 
     if task is not None and index is not None:
@@ -86,7 +88,7 @@ def play(
     choice = Choice(
         stage, environment, split.value if split else None, task, index, seed, seat, episodes
     )
-    with ExitStack() as stack:
+    with RunImages(image_rules(loaded, config)).shared(), ExitStack() as stack:
         stdout = stack.enter_context(kept_stream(sys.stdout))
         stderr = stack.enter_context(kept_stream(sys.stderr))
         replies: Script | Keyboard

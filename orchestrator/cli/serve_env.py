@@ -40,15 +40,23 @@ def serve_env(
     require_extra("eval", "starlette", "uvicorn")
     from orchestrator.cli.progress import showing_log
     from orchestrator.config.run import GradingConfig
+    from orchestrator.data.run_images import RunImages
     from orchestrator.integrations.synth.server.serve import ServerOptions, serve_environments
     from orchestrator.runtime.output import STDOUT, output_to_stderr
     from orchestrator.runtime.signals import run_async
     from orchestrator.store.outputs import with_saved_outputs
+    from orchestrator.validation.row_images import image_rules
     from orchestrator.validation.runner import load_as
 
     loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
     loaded = with_saved_outputs(loaded, config)
     options = ServerOptions(host, port, api_key_env, environment or [], max_episodes, idle_timeout)
+    images = RunImages(image_rules(loaded, config))
     # Only the URL goes to stdout, whatever an environment prints.
-    with os.fdopen(os.dup(STDOUT), "w") as stdout, output_to_stderr(), showing_log():
+    with (
+        os.fdopen(os.dup(STDOUT), "w") as stdout,
+        output_to_stderr(),
+        showing_log(),
+        images.shared(),
+    ):
         run_async(serve_environments(loaded, config, options, partial(typer.echo, file=stdout)))

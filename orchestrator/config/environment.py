@@ -195,6 +195,7 @@ class RowsConfig(EnvironmentConfig):
     """Whether a prompt that ends in a message of the assistant has started the reply, which the
     model then continues."""
     _original: OriginalRows | None = None
+    _inherits_images: bool = False
 
     def rows_of(self, source: str | HubData) -> str | HubData | ListedRows:
         """What to read for `train` or `eval`. May raise `InputError`."""
@@ -245,8 +246,18 @@ class RowsConfig(EnvironmentConfig):
         does."""
         return None
 
+    def inheriting_images(self, images: ImagesKey) -> Self:
+        """Returns an evaluation set's environment with the `images` of another."""
+        changed = self.model_copy(update={"images": images})
+        changed._inherits_images = True
+        return changed
+
     @property
     def image_columns(self) -> ImageColumns:
+        own = self.own_image_columns()
+        return own.inherited() if self._inherits_images else own
+
+    def own_image_columns(self) -> ImageColumns:
         """Unless the config names a column, the rows stay as they are written."""
         return ImageColumns(self.images or None)
 

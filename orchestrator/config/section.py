@@ -147,6 +147,23 @@ def _row_source(value: object) -> object:
     return _import_path(value) if is_python_source(value) else _file_path(value)
 
 
+def is_saved_data_set(folder: Path) -> bool:
+    """Whether `save_to_disk` of `datasets` wrote it."""
+    return any(os.path.isfile(folder / name) for name in ("state.json", "dataset_dict.json"))  # noqa: PTH113 (never raises)
+
+
+def _rows_in_folder(value: object) -> object:
+    """An image folder stands for its file of rows, and a saved data set is read as a hub's is."""
+    if not isinstance(value, str) or not value or "\0" in value:
+        return value
+    if not os.path.isdir(folder := resolve_path(value, value)):  # noqa: PTH112 (never raises)
+        return value
+    if os.path.isfile(Path(folder, "state.json")):  # noqa: PTH113
+        return {"hub": folder, "split": "train"}
+    listed = (f"{folder}/metadata.{suffix}" for suffix in ("jsonl", "csv", "parquet"))
+    return next(filter(os.path.isfile, listed), value)
+
+
 def _folders_or_stage(value: object) -> object:
     if isinstance(value, list):
         return list(map(_file_path, value))
@@ -237,6 +254,7 @@ class HubData(Section):
 DataSource = Annotated[
     Annotated[Text, BeforeValidator(_row_source), Tag("<file>")] | Annotated[HubData, Tag("<hub>")],
     Discriminator(lambda value: "<hub>" if isinstance(value, dict | HubData) else "<file>"),
+    BeforeValidator(_rows_in_folder),
     InputType.DATA,
     Product.ROWS,
 ]
@@ -261,10 +279,22 @@ class ImageColumns(NamedTuple):
     """Columns that are used if they turn out to hold images."""
     of_messages: tuple[str, ...] = ()
     """Columns of messages, whose parts may carry images."""
+    are_shown: bool = False
+    """Whether rlrun puts them into the messages. Otherwise the user's code is given them."""
+    are_answered: bool = False
+    """Whether the rows have replies to learn, which make no sense without their images."""
 
     @classmethod
     def of(cls, images: ImagesKey, of_messages: tuple[str, ...]) -> Self:
-        return cls(images or None, USUAL_IMAGE_COLUMNS if images is None else (), of_messages)
+        usual = USUAL_IMAGE_COLUMNS if images is None else ()
+        return cls(images or None, usual, of_messages, are_shown=True)
+
+    def inherited(self) -> Self:
+        """An evaluation set need not have the column that an environment names."""
+        if not self.named:
+            return self
+        others = USUAL_IMAGE_COLUMNS * self.are_shown
+        return self._replace(named=None, usual=tuple(dict.fromkeys((self.named, *others))))
 
 
 NO_IMAGES = ImageColumns()

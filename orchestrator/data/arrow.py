@@ -9,13 +9,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from orchestrator.config.section import HubData
+from orchestrator.config.section import HubData, is_saved_data_set
 from orchestrator.data.rows import (
     MAX_ROW_CHARACTERS,
     TOO_LARGE,
     FileMessage,
     RawRow,
     UnreadableFileError,
+    is_too_large,
+    list_names,
     value_to_text,
 )
 from orchestrator.errors import describe_error, missing_extra
@@ -24,6 +26,7 @@ from orchestrator.heartbeat import writing_to
 PARQUET_SIGNATURE = b"PAR1"
 MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS
 BATCH_ROWS = 256
+BATCH_BYTES = 8 * 2**20
 
 
 def read_parquet(file: BinaryIO) -> Iterator[RawRow]:
@@ -34,11 +37,13 @@ def read_parquet(file: BinaryIO) -> Iterator[RawRow]:
 
     errors = (pyarrow.ArrowException, OSError, ValueError, LookupError, TypeError, OverflowError)
     try:
-        table = pyarrow.parquet.ParquetFile(file)
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        row_bytes = 0
         for group in map(table.metadata.row_group, range(table.num_row_groups)):
             if group.total_byte_size > MAX_ROW_BYTES * max(1, group.num_rows):
                 raise UnreadableFileError(None, TOO_LARGE)  # known without decompressing it
-        yield from _read_batches(table.iter_batches(BATCH_ROWS, use_threads=False))
+            row_bytes = max(row_bytes, group.total_byte_size // max(1, group.num_rows))
+        yield from _read_batches(table.iter_batches(_batch_rows(row_bytes), use_threads=False))
     except errors as error:
         raise UnreadableFileError(
             None, f"cannot be read as Parquet ({str(error).strip():.200}); copy or write it again"
@@ -59,13 +64,10 @@ def read_hub(source: HubData) -> Iterator[RawRow]:
     downloads = Path(constants.HF_HUB_CACHE, f"datasets--{source.hub.replace('/', '--')}")
     try:
         with writing_to(downloads, Path(datasets.config.HF_DATASETS_CACHE)):
-            builder = datasets.load_dataset_builder(
-                source.hub, source.subset, revision=source.revision
-            )
-            builder = _pin_cached_revision(builder, source, downloads / "refs")
-            builder.download_and_prepare()
-            dataset = builder.as_dataset(split=source.split)
-        yield from _read_batches(dataset.with_format("arrow").iter(BATCH_ROWS))
+            is_saved = is_saved_data_set(Path(source.hub))
+            dataset = _load_saved(source) if is_saved else _load(source, downloads / "refs")
+        rows = _batch_rows(dataset.data.nbytes // max(1, dataset.data.num_rows))
+        yield from _read_batches(dataset.with_format("arrow").iter(rows))
     except UnreadableFileError:
         raise
     except Exception as error:  # the library, its HTTP client and its readers share no base class
@@ -74,6 +76,32 @@ def read_hub(source: HubData) -> Iterator[RawRow]:
             f"the data set cannot be loaded ({describe_error(error):.500}); check `hub`, `subset`, "
             "`split` and `revision`, the network, and HF_TOKEN if it is gated",
         ) from None
+
+
+def _load(source: HubData, refs: Path) -> Any:
+    import datasets
+
+    builder = datasets.load_dataset_builder(source.hub, source.subset, revision=source.revision)
+    builder = _pin_cached_revision(builder, source, refs)
+    builder.download_and_prepare()
+    return builder.as_dataset(split=source.split)
+
+
+def _load_saved(source: HubData) -> Any:
+    """Loads what `save_to_disk` wrote. A single data set is the split `train`."""
+    import datasets
+
+    saved = datasets.load_from_disk(source.hub)
+    splits = saved if isinstance(saved, dict) else {"train": saved}
+    if source.subset or source.split not in splits:
+        problem = "no subsets" if source.subset else f"only the whole of {list_names([*splits])}"
+        raise UnreadableFileError(None, f"`save_to_disk` wrote this folder, which has {problem}")
+    return splits[source.split]
+
+
+def _batch_rows(row_bytes: int) -> int:
+    """Rows with images are read a few at a time."""
+    return max(1, min(BATCH_ROWS, BATCH_BYTES // max(1, row_bytes)))
 
 
 def _pin_cached_revision(builder: Any, source: HubData, refs: Path) -> Any:
@@ -116,8 +144,7 @@ def _read_batches(batches: Iterable[Any]) -> Iterator[RawRow]:
         for values in zip(*map(_to_list, batch.columns), strict=True):
             number += 1
             text = encoder.encode(dict(zip(names, values, strict=True)))
-            is_too_large = len(text) > MAX_ROW_CHARACTERS
-            yield FileMessage(number, TOO_LARGE) if is_too_large else (number, text)
+            yield FileMessage(number, TOO_LARGE) if is_too_large(text) else (number, text)
 
 
 def _to_list(column: Any) -> list[Any]:

@@ -123,7 +123,7 @@ def _compute(source: RowSource, map_path: str | None) -> _Computed:
     if not map_path:
         return _Computed(name, reader.format, given, frozenset())
     kept, copies = _Spool(), Counter(filter(None, without_ids))
-    with RowMapper(map_path, columns) as mapper:
+    with RowMapper(map_path, columns, source) as mapper:
         for index, (number, original, text) in enumerate(given):
             if mapped := mapper.apply(text, index, reader.origin(number)):
                 # If its text tells the row apart, it is hashed as it would be without a map, so

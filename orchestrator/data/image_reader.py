@@ -1,297 +1,267 @@
-"""Reads the images that rows name or hold, and puts an `Image` in the place of each.
+"""Reads the images that rows name or hold, and puts an `Image` in the place of each."""
 
-No image's content stays in memory, and none is decoded twice."""
-
-import ast
-import hashlib
-import json
-import os
-import tempfile
-import weakref
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from importlib.util import find_spec
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from orchestrator.config.section import HubData, ImageColumns, ListedRows, is_python_source
+from orchestrator.config.section import HubData, ImageColumns, ListedRows
 from orchestrator.data.fingerprints import hash_texts
-from orchestrator.data.readers import ParsedRow, RowReader, RowSource
+from orchestrator.data.image_cells import (
+    add_folder_columns,
+    asks_about_image,
+    decoded,
+    decoded_messages,
+    image_parts,
+    is_folder_metadata,
+    listed_values,
+    messages_in,
+    place_of,
+)
+from orchestrator.data.image_loading import ImageLoader
+from orchestrator.data.readers import ParsedRow, RowReader
 from orchestrator.data.row_images import convert_images
 from orchestrator.data.rows import (
     ABSENT,
     FileMessage,
-    MalformedRowError,
     MappedRow,
     Row,
     column_value,
-    decode_messages,
     find_column,
     list_columns,
     row_to_json,
 )
-from orchestrator.errors import require_extra
-from orchestrator.images.files import ImageError, identify_image, read_image
-from orchestrator.images.values import image_source, is_image_part, looks_like_image, unwrapped
+from orchestrator.data.run_images import ImageRules, UsualColumns, current_images, source_folder
+from orchestrator.images.files import ImageError
+from orchestrator.images.values import image_source, is_path, is_url, looks_like_image, unwrapped
 from orchestrator.records import Image
-from orchestrator.store import files
 
 REFERENCE = "\0image"
 """The one key of the object that stands for an image in a row's text."""
-MAX_CHECKED_IMAGES = 500_000
+TO_LEAVE_OUT = "to do without the column, set `images = false`"
 
 
 class ImageReader(RowReader):
     """Gives the rows of another reader with their images."""
 
-    def __init__(self, rows: RowReader, columns: ImageColumns, is_checked_only: bool) -> None:
-        """With `is_checked_only`, the images cannot be opened later, and Pillow may be missing."""
+    def __init__(
+        self, rows: RowReader, columns: ImageColumns, checked_with: ImageRules | None = None
+    ) -> None:
+        """With `checked_with`, the images are only checked, and cannot be opened later."""
         super().__init__(rows.source)
-        self.images: dict[str, Image] = {}
-        """Those that have been read, by their hash."""
-        self._rows, self._columns, self._is_checked_only = rows, columns, is_checked_only
-        self._image_columns: set[str] = set()
-        self._other_values: dict[str, FileMessage] = {}
-        """For each usual column, its first value that is no image."""
+        self.has_candidates = False
+        """Whether any cell might have been an image, so that more than the rows' text counts."""
+        self._rows, self._columns, self._run = rows, columns, current_images()
+        self._rules, self._is_recorded = checked_with or self._run.rules, not checked_with
+        self._loader = ImageLoader(is_checked_only=bool(checked_with))
+        self._image_columns = {columns.named} if columns.named else set[str]()
+        self._doubts: dict[str, FileMessage] = {}
+        """For each usual column, the first row that is wrong if the column holds images."""
+        self._is_folder, self._has_warned = is_folder_metadata(self.source), False
 
     def scan(self) -> Iterator[ParsedRow | FileMessage]:
-        named, is_found, last = self._columns.named, False, None
+        named, is_folder = self._columns.named, self._is_folder
+        reads_all = is_folder or bool(named) or any("mage" not in c for c in self._columns.usual)
+        first, has_named = None, not named
         for item in self._rows.scan():
             self.format = self._rows.format
-            if isinstance(item, FileMessage) or not (named or _mentions_image(item.text)):
+            if isinstance(item, FileMessage):
                 yield item
                 continue
-            is_found = is_found or not named or column_value(item.row, named) is not ABSENT
-            last = item.row
+            if first is None:
+                first = item.row
+                yield from self._note_other_columns(item)
+            # Most rows are told to have no image at the cost of this search.
+            if not (reads_all or "mage" in item.text or "MAGE" in item.text):
+                yield item
+                continue
+            if is_folder and (named or self._columns.usual):
+                add_folder_columns(item.row)
+            has_named = has_named or column_value(item.row, named or "") is not ABSENT
             try:
                 yield from self._with_images(item)
             except ImageError as error:
                 yield FileMessage(item.number, str(error))
-        if last is not None and not is_found:
+        if first is not None and not has_named:
             reason = f"no row has the column `{named}` that `images` names"
-            yield FileMessage(None, f"{reason}; the last has {list_columns(last)}")
+            yield FileMessage(None, f"{reason}; the first has {list_columns(first)}")
 
     def parse(self, text: str, source: int) -> Row:
         row = self._rows.parse(text, source)
-        if self.images:
+        if self._loader.images:
             self._restore(row)
         return row
 
     def _restore(self, value: dict[str, Any] | list[Any]) -> None:
         places: Any = value
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(each, dict) and (image := self.images.get(str(each.get(REFERENCE)))):
-                places[key] = image
+            if isinstance(each, dict) and str(each.get(REFERENCE)) in self._loader.images:
+                places[key] = self._loader.images[each[REFERENCE]]
             elif isinstance(each, dict | list):
                 self._restore(each)
 
     def _with_images(self, item: ParsedRow) -> Iterator[ParsedRow | FileMessage]:
         row, found = item.row, list[Image]()
-        if self._columns.named:
-            found += self._read_column(row, self._columns.named)
+        if named := self._columns.named:
+            found += self._read_column(row, named)
         for column in self._columns.usual:
             if self._holds_images(item, column):
-                yield from filter(None, [self._other_values.pop(column, None)])
-                found += self._read_usual_column(row, column, found)
+                yield from self._read_usual_column(item, column, found)
         for column in self._columns.of_messages:
             found += self._read_parts(row, column)
         if not found:
+            self._require_no_tag(item)
+            if self._is_folder:  # without the column that was added
+                item = item._replace(row=self._rows.parse(item.text, getattr(row, "source", 0)))
             yield item
             return
-        if isinstance(row, MappedRow) and (own := [e for e in found if isinstance(e.source, Path)]):
+        own_files = [each for each in found if isinstance(each.source, Path)]
+        if isinstance(row, MappedRow) and own_files:
             # The same path may name another picture in another folder.
-            row.source = hash_texts([str(row.source), *(each.sha256 for each in own)])
+            row.source = hash_texts([str(row.source), *(each.sha256 for each in own_files)])
+        if self._is_recorded:
+            self._record(own_files)
         text = row_to_json(convert_images(row, lambda image: {REFERENCE: image.sha256}))
         yield ParsedRow(item.number, text, row)
 
+    def _record(self, images: list[Image]) -> None:
+        hashes = self._run.read.setdefault(str(self.source), {})
+        folder = f"{source_folder(str(self.source))}/"
+        hashes |= {str(each.source).removeprefix(folder): each.sha256 for each in images}
+
     def _holds_images(self, item: ParsedRow, column: str) -> bool:
         """A column of that name may hold anything. But if one value is an image, all must be."""
-        if not (values := _listed(item.row.get(column))):
+        if not (values := listed_values(column_value(item.row, column))):
             return False
+        self.has_candidates = True
         if column in self._image_columns or any(looks_like_image(v, self._folders) for v in values):
-            self._image_columns.add(column)
             return True
-        if column not in self._other_values:
+        if column not in self._doubts:
             reason = f"`{column}` holds images in other rows, but here {values[0]!r:.60}"
-            fix = "correct it, or set `images = false` if the column is not to be shown"
-            self._other_values[column] = FileMessage(item.number, f"{reason}; {fix}")
+            self._doubts[column] = FileMessage(
+                item.number, f"{reason}; correct it or, {TO_LEAVE_OUT}"
+            )
         return False
 
-    def _read_usual_column(self, row: Row, column: str, earlier: list[Image]) -> list[Image]:
+    def _read_usual_column(
+        self, item: ParsedRow, column: str, found: list[Image]
+    ) -> Iterator[FileMessage]:
+        """Adds to `found`, or says why not."""
+        row, usual = item.row, self._rules.usual
+        if usual in (UsualColumns.TEXT_MODEL, UsualColumns.OLDER_RUN):
+            is_answered = self._columns.are_answered and row.get("messages") is None
+            if usual is UsualColumns.TEXT_MODEL and (is_answered or asks_about_image(row)):
+                raise ImageError(
+                    f"the row has an image in `{column}`, but {usual.value}; choose a model that "
+                    f"sees or, {TO_LEAVE_OUT}"
+                )
+            reason = f"the images in `{column}` are not shown, since {usual.value}"
+            yield from self._warn(item, f"{reason}; if that is meant, set `images = false`")
+            return
+        try:
+            found += self._read_one_of_two(row, column, found)
+        except ImageError as error:
+            if usual is UsualColumns.SHOWN:
+                raise ImageError(f"{error} ({TO_LEAVE_OUT})") from None
+            yield from self._warn(item, f"{error}. A model that sees needs it; {TO_LEAVE_OUT}")
+            return
+        self._image_columns.add(column)
+        if doubt := self._doubts.pop(column, None):
+            yield doubt
+
+    def _read_one_of_two(self, row: Row, column: str, earlier: list[Image]) -> list[Image]:
         if not earlier:
             return self._read_column(row, column)
-        if all(self._read(each, column) in earlier for each in _listed(row[column])):
+        values = listed_values(column_value(row, column))
+        if all(self._read(each, column) in earlier for each in values):
             return []
-        names = " and ".join(f"`{each}`" for each in self._columns.usual)
-        raise ImageError(f"{names} hold different images; choose one with the key `images`")
+        raise ImageError(f"`{column}` and another column hold images; name one in the key `images`")
+
+    def _require_no_tag(self, item: ParsedRow) -> None:
+        """A tag beside an empty images column stands for a picture that is missing."""
+        for column in filter(None, (self._columns.named, *self._columns.usual)):
+            value = column_value(item.row, column)
+            is_empty = value is not ABSENT and not listed_values(value)
+            if is_empty and self._columns.are_shown and asks_about_image(item.row):
+                reason = f"the messages have a place for an image, but `{column}` is empty; add it"
+                if column in self._image_columns:
+                    raise ImageError(reason)
+                self._doubts.setdefault(column, FileMessage(item.number, reason))
+
+    def _note_other_columns(self, item: ParsedRow) -> Iterator[FileMessage]:
+        """Says so if the first row has images under a name that is not looked for."""
+        usual = self._columns.usual
+        if not usual or self._rules.usual is not UsualColumns.SHOWN:
+            return
+        row = Row(item.row)
+        if self._is_folder:
+            add_folder_columns(row)
+        is_shown = any(looks_like_image(v) for c in usual for v in listed_values(row.get(c)))
+        for column in sorted(row.keys() - {find_column(row, each) for each in usual}):
+            values = [each for each in listed_values(row[column])[:1] if not is_url(each)]
+            # Beside an image, a mere name is usually that of its file.
+            if values and looks_like_image(values[0]) and not (is_shown and is_path(values[0])):
+                self.has_candidates = True
+                reason = f"`{column}` seems to hold images, which are not shown"
+                fix = f'set `images = "{column}"`, or to another column, or to false'
+                yield FileMessage(item.number, f"{reason}; {fix}", is_error=False, is_warning=True)
+
+    def _warn(self, item: ParsedRow, message: str) -> Iterator[FileMessage]:
+        if not self._has_warned:
+            self._has_warned = True
+            yield FileMessage(item.number, message, is_error=False, is_warning=True)
 
     def _read_column(self, row: Row, column: str) -> list[Image]:
-        holder, key = _place_of(row, column)
+        holder, key = place_of(row, column)
         if key is None:
             return []
-        images = [self._read(each, column) for each in _listed(holder[key])]
+        images = [self._read(each, column) for each in listed_values(holder[key])]
         if images:
-            is_list = isinstance(_decoded(holder[key]), list)
-            holder[key] = images if is_list else images[0]
+            holder[key] = images if isinstance(decoded(holder[key]), list) else images[0]
         return images
 
     def _read_parts(self, row: Row, column: str) -> list[Image]:
-        """Reads the image parts that carry their own image."""
+        """Reads the images that messages carry themselves."""
         if (key := find_column(row, column)) is None:
             return []
-        found, messages = [], row[key]
-        with suppress(MalformedRowError):  # it is reported when the messages are read
-            messages = decode_messages(messages)
-        listed = messages.get("messages", [messages]) if isinstance(messages, dict) else messages
-        for number, message in enumerate(listed if isinstance(listed, list) else ()):
-            content = message.get("content") if isinstance(message, dict) else None
-            for part in content if isinstance(content, list) else [content]:
-                if is_image_part(part) and (given := unwrapped(part) or part.get("value")):
+        found, messages = [], decoded_messages(row[key])
+        for number, message in messages_in(messages):
+            for part in image_parts(message):
+                if given := unwrapped(part) or part.get("value"):
                     found.append(self._read(given, f"{column}.{number}.content"))
-                    held = "value" if part.get("value") else "image"
+                    held = "value" if part.get("value") else "image"  # the first is LlamaFactory's
                     part.clear()
                     part |= {"type": "image", held: found[-1]}
-            if isinstance(message, dict) and isinstance(message.get("images"), list):  # Ollama's
-                where = f"{column}.{number}.images"
-                message["images"] = [self._read(each, where) for each in message["images"]]
+            if values := listed_values(message.get("images")):  # as Ollama has them
+                message["images"] = [self._read(v, f"{column}.{number}.images") for v in values]
                 found += message["images"]
         if found:
             row[key] = messages
         return found
 
     def _read(self, value: Any, column: str) -> Image:
+        self.has_candidates = True
         try:
             source = image_source(value, self._folders)
-            image = source if isinstance(source, Image) else self._checked(source)
+            return source if isinstance(source, Image) else self._loader.load(source)
         except ImageError as error:
             raise ImageError(f"`{column}`: {error}") from None
-        if image.sha256 not in self.images:
-            if isinstance(content := image.source, bytes):
-                kept = b"" if self._is_checked_only else self._spool.add(content)
-                image = replace(image, source=kept)
-            self.images[image.sha256] = image
-        return image if isinstance(image.source, Path) else self.images[image.sha256]
-
-    def _checked(self, source: bytes | Path) -> Image:
-        if self._is_checked_only and not self._has_pillow:
-            return identify_image(source)
-        require_extra("vision", "PIL")
-        if isinstance(source, bytes):
-            return _checked_content(source)
-        try:
-            status = source.stat()
-        except OSError:
-            return read_image(source)  # which says why
-        return _checked_file(source, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-    @cached_property
-    def _has_pillow(self) -> bool:
-        return find_spec("PIL") is not None
 
     @cached_property
     def _folders(self) -> list[Path]:
-        return image_folders(self.source)
-
-    @cached_property
-    def _spool(self) -> "_Spool":
-        return _Spool()
-
-
-def with_images(rows: RowReader, columns: ImageColumns, is_checked_only: bool = False) -> RowReader:
-    return ImageReader(rows, columns, is_checked_only) if any(columns) else rows
-
-
-def image_folders(source: RowSource) -> list[Path]:
-    """Where a relative path starts: beside the rows or, failing that, in the working folder."""
-    if isinstance(source, HubData):
-        own = [Path(source.hub).absolute()] * Path(source.hub).is_dir()
-    elif isinstance(source, ListedRows):
-        own = []
-    else:
-        file = str(source).rpartition(":")[0] if is_python_source(source) else source
-        own = [Path(file).absolute().parent]
-    return [*own, Path.cwd()]
+        """A relative path starts beside the rows or, failing that, in the working folder."""
+        source, working = self.source, self._rules.working_folder or Path.cwd()
+        if isinstance(source, HubData):
+            return [*[working / source.hub] * (working / source.hub).is_dir(), working]
+        if isinstance(source, ListedRows):
+            return [working]
+        file = self._run.originals.get(str(source), source)
+        return [Path(file).absolute().parent, working]
 
 
-def _mentions_image(text: str) -> bool:
-    """Most rows are told to have none at the cost of this search."""
-    return "mage" in text or "MAGE" in text
-
-
-def _place_of(holder: dict[str, Any], column: str) -> tuple[dict[str, Any], str | None]:
-    """The object that has the column, which may be nested as in `a.b`, and its key there."""
-    if (key := find_column(holder, column)) is not None:
-        return holder, key
-    outer, _, inner = column.partition(".")
-    nested = column_value(holder, outer)
-    return _place_of(nested, inner) if inner and isinstance(nested, dict) else (holder, None)
-
-
-def _decoded(value: Any) -> Any:
-    """A CSV cell has a list or an object as JSON or, if pandas wrote it, as Python."""
-    if isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}"):
-        for decode in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-                return decode(value)
-    return value
-
-
-def _listed(value: Any) -> list[Any]:
-    """Nulls are left out, as tables pad short lists with them."""
-    values = each if isinstance(each := _decoded(value), list) else [each]
-    return [each for each in values if not _is_empty(each)]
-
-
-def _is_empty(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(each in (None, "") for each in value.values())
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
-# Validation and then the run read the same rows, so what has been decoded is remembered.
-
-
-@lru_cache(maxsize=MAX_CHECKED_IMAGES)
-def _checked_file(path: Path, *version: int) -> Image:
-    return read_image(path)
-
-
-_checked_contents: dict[bytes, Image] = {}
-
-
-def _checked_content(content: bytes) -> Image:
-    if (digest := hashlib.sha256(content).digest()) not in _checked_contents:
-        if len(_checked_contents) >= MAX_CHECKED_IMAGES:
-            _checked_contents.clear()
-        _checked_contents[digest] = replace(read_image(content), source=b"")
-    return replace(_checked_contents[digest], source=content)
-
-
-class _Spool:
-    """Images end to end in a temporary file, which has no name and so outlives no process."""
-
-    def __init__(self) -> None:
-        self.file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
-
-    def add(self, content: bytes) -> "_Spooled":
-        start = self.file.tell()
-        with files.explaining_write_errors(Path(tempfile.gettempdir())):
-            self.file.write(content)
-            self.file.flush()
-        return _Spooled(self, start, len(content))
-
-
-@dataclass(frozen=True, slots=True)
-class _Spooled:
-    spool: _Spool
-    start: int
-    size: int
-
-    def __bytes__(self) -> bytes:
-        return os.pread(self.spool.file.fileno(), self.size, self.start)
-
-    def __reduce__(self) -> tuple[type[bytes], tuple[bytes]]:
-        return bytes, (bytes(self),)
+def with_images(rows: RowReader, columns: ImageColumns) -> RowReader:
+    return (
+        ImageReader(rows, columns)
+        if columns.named or columns.usual or columns.of_messages
+        else rows
+    )

@@ -5,25 +5,28 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.data.python import describe_user_error, seeded_generators
 from orchestrator.data.rows import ABSENT, MalformedRowError, Row, parse_row, row_to_json
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
+from orchestrator.images.stored import with_stored_pictures
 from orchestrator.plugins import load_function
 
 
 class RowMapper(ExitStack):
     """One pass of the function over the rows of a source. Use it in a `with` block."""
 
-    def __init__(self, import_path: str, columns: Iterable[str]) -> None:
+    def __init__(self, import_path: str, columns: Iterable[str], source: object) -> None:
         """`columns` are those of all the rows. A row gets null for each one that it lacks."""
         super().__init__()
         self.name = import_path.rpartition(":")[2]
         self.written: set[str] = set()
         """The columns that the function has added or changed in any row."""
         self._function, self._nulls = load_function(import_path), dict.fromkeys(columns)
+        self._folders = [Path(str(source)).absolute().parent, Path.cwd()]
         self._takes_index = _takes_index(self._function)
         self._async: tuple[ThreadPoolExecutor, asyncio.Runner] | None = None
 
@@ -35,6 +38,8 @@ class RowMapper(ExitStack):
         """Takes a row as JSON and returns it as JSON, or None if it is dropped."""
         beat()
         row = Row(self._nulls | parse_row(text))
+        if '"bytes"' in text:
+            row.update({k: with_stored_pictures(v, self._folders) for k, v in row.items()})
         try:
             result = self._function(row, index) if self._takes_index else self._function(row)
             if inspect.isawaitable(result):

@@ -86,7 +86,7 @@ def is_sharegpt(value: Any) -> bool:
     match value:
         case [{"from": str(), "value": _} as first, *_]:
             return first.get("role") is None
-        case [{"content": [{"type": _, "value": str()}, *_]}, *_]:
+        case [{"content": [{"type": _, "value": str() | Image()}, *_]}, *_]:
             return True
     return False
 

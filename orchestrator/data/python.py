@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from orchestrator.data.rows import (
@@ -47,6 +48,8 @@ def as_rows(value: Any) -> Iterable[Mapping[str, Any]]:
             return list(value.to_dicts())
         case "pyarrow", "Table" | "RecordBatch":
             return list(value.to_pylist())
+        case "datasets", "Dataset" if value.format["type"] is None:
+            return _without_decoding(value)
     if isinstance(value, Mapping):
         raise MalformedRowError(
             f"this is a {type(value).__name__} of {list_names(list(map(str, value)))}; "
@@ -55,6 +58,23 @@ def as_rows(value: Any) -> Iterable[Mapping[str, Any]]:
     if isinstance(value, str | bytes) or not isinstance(value, Iterable):
         raise MalformedRowError(f"this is {value!r:.40}; give a Dataset or a list of dicts")
     return value
+
+
+def _without_decoding(dataset: Any) -> Iterable[Mapping[str, Any]]:
+    """Its images then come as their files, which need not be encoded again."""
+    import datasets
+
+    def undecoded(feature: Any) -> Any:
+        if isinstance(feature, datasets.Image) and not feature.mode:
+            return replace(feature, decode=False)
+        inner = getattr(feature, "feature", None)
+        return replace(feature, feature=undecoded(inner)) if inner else feature
+
+    for name, feature in dataset.features.items():
+        if (plain := undecoded(feature)) != feature:
+            dataset = dataset.cast_column(name, plain)
+    rows: Iterable[Mapping[str, Any]] = dataset
+    return rows
 
 
 @contextmanager

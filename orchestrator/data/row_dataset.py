@@ -126,7 +126,7 @@ class RowDataset:
 
 
 def image_columns(settings: RowDataSettings) -> ImageColumns:
-    return ImageColumns.of(settings.images, MESSAGE_COLUMNS)
+    return ImageColumns.of(settings.images, MESSAGE_COLUMNS)._replace(are_answered=True)
 
 
 def validation_size(settings: RowDataSettings, prompts: int) -> int:

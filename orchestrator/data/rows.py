@@ -17,6 +17,10 @@ from functools import lru_cache
 from typing import Any, Final, Self
 from uuid import UUID
 
+from orchestrator.images.files import ImageError
+from orchestrator.images.stored import StoredPicture, stored_form
+from orchestrator.images.values import is_pil_image
+
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64
 MAX_LISTED_COLUMNS = 30
@@ -38,6 +42,8 @@ class FileMessage:
     """The line or, in a format without lines, the row, from 1. None means the whole file."""
     message: str
     is_error: bool = True
+    is_warning: bool = False
+    """Whether a note is about something that may well be a mistake."""
 
 
 RawRow = tuple[int, str] | FileMessage
@@ -267,6 +273,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float, parse
 # Writing
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
+STORED_BYTES = re.compile(r'"bytes":"[A-Za-z0-9+/=]++"')
 
 
 def row_to_json(row: Mapping[str, Any]) -> str:
@@ -274,9 +281,14 @@ def row_to_json(row: Mapping[str, Any]) -> str:
     if not isinstance(row, Mapping):
         raise MalformedRowError(f"a row must be a dict of columns, not {row!r:.40}")
     text = _object_to_json(row, column=None, levels=MAX_NESTING)
-    if len(text) > MAX_ROW_CHARACTERS:
+    if is_too_large(text):
         raise MalformedRowError(f"{SIZE_LIMIT} as JSON; shorten or skip it")
     return text
+
+
+def is_too_large(text: str) -> bool:
+    """Images in the form that `datasets` stores have a limit of their own."""
+    return len(text) > MAX_ROW_CHARACTERS and len(STORED_BYTES.sub("", text)) > MAX_ROW_CHARACTERS
 
 
 def value_to_text(value: object) -> str:
@@ -301,6 +313,14 @@ def _object_to_json(members: Mapping[Any, Any], column: str | None, levels: int)
     return f"{{{','.join(pairs)}}}"
 
 
+def _picture_to_json(picture: Any, column: str, levels: int) -> str:
+    try:
+        stored = picture.as_stored() if isinstance(picture, StoredPicture) else stored_form(picture)
+    except ImageError as error:
+        raise MalformedRowError(f"`{column:.60}`: {error}") from None
+    return _object_to_json(stored, column, levels)
+
+
 def _to_json(value: Any, column: str, levels: int) -> str:
     """The `json` module would lose the spelling of numbers."""
     if levels < 0:
@@ -313,6 +333,8 @@ def _to_json(value: Any, column: str, levels: int) -> str:
                 return _ENCODER.encode(value)
             except ValueError:
                 raise MalformedRowError(f"`{column:.60}` holds too long a number") from None
+        case StoredPicture():
+            return _picture_to_json(value, column, levels)
         case Mapping():
             return _object_to_json(value, column, levels)
         case list() | tuple():
@@ -327,9 +349,11 @@ def _to_json(value: Any, column: str, levels: int) -> str:
             return _ENCODER.encode(value_to_text(value))
         case bytes() | os.PathLike():
             return _ENCODER.encode(value_to_text(value))
+    if is_pil_image(value):
+        return _picture_to_json(value, column, levels)
     if callable(to_list := getattr(value, "tolist", None)):  # of numpy, pandas and torch
         return _to_json(to_list(), column, levels - 1)
     raise MalformedRowError(
         f"`{column:.60}` holds a value of type {type(value).__name__}; a row can hold text, "
-        "numbers, and lists and dicts of those"
+        "numbers, PIL images, and lists and dicts of those"
     )

@@ -38,8 +38,7 @@ class DatasetConfig(PromptedConfig, RowsConfig):
             return True
         return self.row_tools
 
-    @property
-    def image_columns(self) -> ImageColumns:
+    def own_image_columns(self) -> ImageColumns:
         return ImageColumns.of(self.images, () if self.prompt else PROMPT_COLUMNS)
 
     def check(self, context: CheckContext) -> Iterator[Issue]:

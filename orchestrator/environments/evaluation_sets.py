@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
 from orchestrator.config.graders import without_relative
-from orchestrator.config.section import ImagesKey
 from orchestrator.data.tasks import TaskList
 from orchestrator.environments.agent.config import AgentConfig
 from orchestrator.environments.base import Environment
 from orchestrator.environments.dataset import DatasetConfig
 from orchestrator.errors import InputError
 from orchestrator.records import Task
+
+Rows = TypeVar("Rows", bound=RowsConfig)
 
 NO_GRADERS = (
     "the set has no graders, and cannot inherit any from the first environment; add `graders`"
@@ -46,9 +48,8 @@ def agent_of_set(config: EvaluationSet, first: EnvironmentConfig | None) -> Agen
     if not isinstance(first, AgentConfig) or any(each is not None for each in own):
         return None
     rows = {"train": None, "eval": config.data, "held_out": None, "map": map_of_set(config, first)}
-    rows |= {"images": images_of_set(config, first)}
     keys = {"name": config.name, "graders": without_relative(config.graders or first.graders)}
-    return first.for_evaluation().model_copy(update=rows | keys)
+    return _with_images(first.for_evaluation().model_copy(update=rows | keys), config, first)
 
 
 def setting_owner(
@@ -80,10 +81,10 @@ def map_of_set(config: EvaluationSet, first: EnvironmentConfig | None) -> str | 
     return config.map or None
 
 
-def images_of_set(config: EvaluationSet, first: EnvironmentConfig | None) -> ImagesKey:
+def _with_images(environment: Rows, config: EvaluationSet, first: EnvironmentConfig | None) -> Rows:
     if config.images is None and isinstance(first, DatasetConfig | AgentConfig):
-        return first.images
-    return config.images
+        return environment if first.images is None else environment.inheriting_images(first.images)
+    return environment.model_copy(update={"images": config.images})
 
 
 def environment_of_set(config: EvaluationSet, defaults: EnvironmentConfig | None) -> RowsConfig:
@@ -93,12 +94,11 @@ def environment_of_set(config: EvaluationSet, defaults: EnvironmentConfig | None
     graders = without_relative(setting_owner("graders", config, defaults).graders or ())
     if not graders:
         raise InputError(f"evaluation set `{config.name}`: {NO_GRADERS}")
-    return DatasetConfig(
+    environment = DatasetConfig(
         kind="dataset",
         name=config.name,
         eval=config.data,
         map=map_of_set(config, defaults),
-        images=images_of_set(config, defaults),
         prompt=setting_owner("prompt", config, defaults).prompt,
         system=setting_owner("system", config, defaults).system,
         graders=graders,
@@ -108,6 +108,7 @@ def environment_of_set(config: EvaluationSet, defaults: EnvironmentConfig | None
         row_tools=row_tools_of_set(config, defaults),
         continue_final_message=continues_final_message(config, defaults),
     )
+    return _with_images(environment, config, defaults)
 
 
 def require_graders(config: EnvironmentConfig) -> None:

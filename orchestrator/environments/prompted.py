@@ -215,4 +215,5 @@ class SavedTaskIndex:
 
 
 def _prompt_hash(messages: list[Message]) -> int:
-    return hash(repr([(each["role"], each["content"]) for each in prompt_messages(messages)]))
+    prompt = prompt_messages(messages)
+    return hash(repr([(each["role"], each["content"], each.get("images")) for each in prompt]))

@@ -16,7 +16,7 @@ from orchestrator.images.files import (
     encode_png,
     read_image,
 )
-from orchestrator.images.formats import FORMATS, SUFFIX, starts_as_image
+from orchestrator.images.formats import SUFFIX, media_type_of, starts_as_image
 from orchestrator.records import Image
 
 IMAGE_PARTS = ("image", "image_url", "input_image")
@@ -95,6 +95,14 @@ def _is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str | bytes) and not value)
 
 
+def is_url(value: Any) -> bool:
+    return isinstance(found := unwrapped(value), str) and bool(URL.match(found))
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str) and bool(SUFFIX.fullmatch(value[value.rfind(".") :].strip()))
+
+
 def looks_like_image(value: Any, folders: Sequence[Path] = ()) -> bool:
     """Tells an image, even a missing one, from a caption or the name of a container's image."""
     found = unwrapped(value)
@@ -102,16 +110,20 @@ def looks_like_image(value: Any, folders: Sequence[Path] = ()) -> bool:
         return isinstance(found, Image) or is_pil_image(found)
     if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:
         return True
-    if found[:11].lower() == "data:image/" or _is_encoded_image(found):
+    if (
+        found[:11].lower() == "data:image/"
+        or media_type_of(found[:32].encode(errors="replace"))
+        or _is_encoded_image(found)
+    ):
         return True
-    if len(found) > MAX_PATH_CHARACTERS or "\n" in found.strip():
+    if len(found) > MAX_PATH_CHARACTERS or "\n" in found.strip() or "\0" in found:
         return False
     if url := URL.match(found):
         return url[1].lower() in ("http", "https", "file", "s3", "gs", "hf")
-    if SUFFIX.fullmatch(os.path.splitext(found.strip())[1]):  # noqa: PTH122
+    if is_path(found):
         return True
-    with suppress(ImageError, OSError):
-        if (path := _located(found, folders)).is_file():
+    with suppress(OSError):
+        if path := next(filter(os.path.isfile, _places(found, folders)), None):
             with path.open("rb") as file:
                 return starts_as_image(file.read(1024))
     return False
@@ -120,7 +132,7 @@ def looks_like_image(value: Any, folders: Sequence[Path] = ()) -> bool:
 def _inline_content(text: str) -> bytes | None:
     if text[:5].lower() == "data:":
         return data_url_content(text)
-    if FORMATS["BMP"].match(start := text[:32].encode(errors="replace")) or b"\0" in start:
+    if starts_as_image(text[:600].encode(errors="replace")):
         return text.encode(errors="replace")  # a row keeps bytes that are valid UTF-8 as text
     is_long = len(text) > MAX_PATH_CHARACTERS
     return decode_base64(text) if is_long or _is_encoded_image(text) else None
@@ -129,20 +141,24 @@ def _inline_content(text: str) -> bytes | None:
 def _is_encoded_image(text: str) -> bool:
     if not BASE64.fullmatch(text[:200]):
         return False
-    return starts_as_image(decode_base64("".join(text[:48].split())[:24].rstrip("=")))
+    start = "".join(text[:48].split()).rstrip("=")[:24]
+    return len(start) == 24 and starts_as_image(decode_base64(start))
 
 
-def _located(name: str, folders: Sequence[Path]) -> Path:
+def _places(name: str, folders: Sequence[Path]) -> list[Path]:
     if scheme := FILE_URL.match(name):
         spellings = [name[scheme.end() :], unquote(name[scheme.end() :])]
     else:
         spellings = [name, name.strip().replace("\\", "/")]
-    paths = [
+    return [
         folder / os.path.expanduser(each)  # noqa: PTH111 (never raises)
         for folder in folders
         for each in spellings
     ]
-    if found := next((each for each in paths if os.path.lexists(each)), None):
+
+
+def _located(name: str, folders: Sequence[Path]) -> Path:
+    if found := next(filter(os.path.lexists, paths := _places(name, folders)), None):
         return found.absolute()
-    missing = paths[1] if paths else Path(name)
+    missing = paths[1]
     raise ImageError(f"the image {missing!s:.300} does not exist{did_you_mean_file(missing)}")

@@ -20,6 +20,7 @@ from orchestrator.stages.resources import RunResources
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.validation import preflight
 from orchestrator.validation.preflight import check_on_login_node
+from orchestrator.validation.row_images import images_of_run
 from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def run_jobs_locally(
     """Runs the jobs that are not finished yet. Under SLURM, `share` names those that this batch job
     has the hardware for, and it stops after the last of them."""
     stages = tuple(sorted({job.stage for job in plan.jobs if job.name in share}, reverse=True))
-    run = RunResources(config, plan, folder, progress, stages_here=stages)
+    run = RunResources(config, plan, folder, progress, stages, images_of_run(config, folder))
     if not config.topology.is_remote:
         set_up_torch(folder)
     try:
@@ -65,7 +66,8 @@ def set_up_torch(folder: RunFolder) -> None:
 
 
 def check_before_submitting(config: Config, plan: Plan, folder: RunFolder) -> None:
-    run_async(check_on_login_node(RunResources(config, plan, folder, Progress())))
+    run = RunResources(config, plan, folder, Progress(), images=images_of_run(config, folder))
+    run_async(check_on_login_node(run))
 
 
 async def _run_jobs(

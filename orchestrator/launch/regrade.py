@@ -16,6 +16,7 @@ from orchestrator.config.section import is_python_source
 from orchestrator.config.settings import Settings
 from orchestrator.data.computed import ComputedRows
 from orchestrator.data.readers import rows_hash
+from orchestrator.data.run_images import changed_image_files
 from orchestrator.environments.evaluation_sets import (
     environment_of_set,
     require_graders,
@@ -34,6 +35,7 @@ from orchestrator.store.inputs import input_files
 from orchestrator.store.outputs import require_resolved, resolve_outputs, saved_outputs
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.validation.row_images import images_of_run
 from orchestrator.validation.runner import load_as
 
 log = logging.getLogger(__name__)
@@ -62,6 +64,8 @@ def regrade_run(
         with graders_named_as_in(folder.settings()):
             new = load_as(GradingConfig, config or folder.config, [*moved, *overrides])
         new = resolve_outputs(new, saved_outputs(folder))
+        if changed := next(changed_image_files(folder.path, moves), None):
+            raise InputError(f"{': '.join(changed)} since the run; put back what the model saw")
         regrading = _Regrading(folder, new, moves, Path(scratch))
         hidden = [folder.path, Path(scratch), *input_files(regrading.old), *input_files(new)]
         advice = "undo that, or the rollouts would be graded against other answers"
@@ -71,7 +75,7 @@ def regrade_run(
             async with LocalModels.of_run(folder, device_without_policy(new.compute)).shared():
                 await regrade_rollouts(rollouts, regrading.settings_for, hidden, report)
 
-        with supervised(new.compute, progress), computed.shared():
+        with supervised(new.compute, progress), computed.shared(), regrading.images.shared():
             run_async(regrade())
 
 
@@ -82,6 +86,7 @@ class _Regrading:
         self, folder: RunFolder, new: Config, moves: dict[str, str], scratch: Path
     ) -> None:
         self.old = resolve_outputs(Config.model_validate(folder.settings()), saved_outputs(folder))
+        self.images = images_of_run(self.old, folder)
         self._folder, self._new, self._moves, self._scratch = folder, new, moves, scratch
 
     def settings_for(self, rollout: Line) -> RegradeSettings | None:
@@ -172,6 +177,7 @@ class _Regrading:
         if not (copy := self._scratch / checksum / file.name).exists():
             log.warning("%s has changed since the run, so its snapshot is used", path)
             snapshots.restore(checksum, copy)
+        self.images.originals[str(copy)] = str(file)
         return str(copy)
 
 

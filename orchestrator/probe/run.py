@@ -43,6 +43,7 @@ from orchestrator.validation.preflight import (
     check_rewards,
     run_preflight,
 )
+from orchestrator.validation.row_images import images_of_run
 from orchestrator.validation.runner import plan_or_raise
 
 log = logging.getLogger(__name__)
@@ -127,7 +128,8 @@ def probe(
     ):
         if not config.topology.is_remote:
             set_up_torch(opened.folder)
-        run = RunResources(config, plan, opened.folder, progress)
+        images = images_of_run(config, opened.folder)
+        run = RunResources(config, plan, opened.folder, progress, images=images)
         probing = _Probing(
             run, validated.plan_inputs, scale, has_own_hardware=not moves, no_model=no_model
         )

@@ -84,7 +84,7 @@ SAMPLING_KEYS = {
     "max_observation_tokens",
 }
 """The keys of `[rollout]` that decide what is sampled."""
-TASK_KEYS = {"train", "eval", "map", "held_out", "weight"}
+TASK_KEYS = {"train", "eval", "map", "images", "held_out", "weight"}
 """The keys of an environment that only choose its tasks."""
 
 

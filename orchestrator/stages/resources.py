@@ -31,6 +31,7 @@ from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.data.computed import ComputedRows
 from orchestrator.data.row_dataset import RowDataset, RowDataSettings
+from orchestrator.data.run_images import RunImages
 from orchestrator.environments.base import Environment
 from orchestrator.environments.demonstrations import solver_demonstrations
 from orchestrator.environments.evaluation_sets import EvalSet, environment_of_set
@@ -92,9 +93,10 @@ class RunResources:
         folder: RunFolder,
         progress: Progress,
         stages_here: tuple[str, ...] = (),
+        images: RunImages | None = None,
     ) -> None:
         self.plan, self.folder, self.progress = plan, folder, progress
-        self.written_config = config
+        self.written_config, self.images = config, images or RunImages()
         outputs = {job.name: output_folder(job, folder) for job in plan.jobs if job.produces}
         self.config = resolve_outputs(config, outputs)
         """The config with a path in place of each `stage:NAME`."""
@@ -113,6 +115,7 @@ class RunResources:
 
     async def __aenter__(self) -> Self:
         self._exit_stack.enter_context(self.computed_rows.shared())
+        self._exit_stack.enter_context(self.images.shared())
         return self
 
     async def __aexit__(self, *_: object) -> None:

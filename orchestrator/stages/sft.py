@@ -61,9 +61,10 @@ class SftStage(RowStage):
             message = "has no effect when `data` is set; remove one of them"
             yield context.error(".demonstrations", message, ".data")
         yield from super().check(context)
-        if self.map and self.demonstrations and not self.validation_data:
-            message = "has no effect on `demonstrations`; remove it"
-            yield context.error(".map", message, ".demonstrations")
+        for key in ("map", "images"):
+            if getattr(self, key) and self.demonstrations and not self.validation_data:
+                message = "has no effect on `demonstrations`; remove it"
+                yield context.error(f".{key}", message, ".demonstrations")
         has_solver = any(each.has_solver for each in context.settings.environment)
         if self.demonstrations and not has_solver and context.purpose is not Purpose.READ:
             message = "needs an environment with a solver, `wordle` or `sokoban`; or set `data`"

@@ -14,6 +14,7 @@ RUN_FILE, LOCK_FILE = "run.json", "run.lock"
 GENERATION_FILE = "generation.json"
 """Beside the rows that a stage has generated: what it sampled, kept and dropped."""
 SPLITS_FILE, SLICES_FILE = "splits.json", "slices.json"
+IMAGE_FILES_FILE = "image_files.json"
 MORE_ROOM_FILE = "more_room.jsonl"
 IMAGES_FOLDER = "images"
 """It is not among the `RUN_CONTENTS`, which a run may refuse or delete, since `--run-dir` may be a
@@ -38,7 +39,7 @@ WEIGHT_FOLDERS = {"model": 0, "stages": 1, "exports": 1, "checkpoints": 2}
 RUN_CONTENTS = (
     RUN_FILE, "config.toml", "plan.json", "metrics.jsonl", "evaluations.jsonl", "summary.json",
     "report.md", "report.html", *RUN_SUBFOLDERS, "tensorboard", "wandb", SPLITS_FILE, LOCK_FILE,
-    SLICES_FILE, MORE_ROOM_FILE,
+    SLICES_FILE, MORE_ROOM_FILE, IMAGE_FILES_FILE,
 )  # fmt: skip
 
 

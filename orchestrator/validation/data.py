@@ -29,11 +29,13 @@ from orchestrator.data.row_dataset import (
     validation_size,
 )
 from orchestrator.data.rows import find_column
+from orchestrator.data.run_images import DEFAULT_RULES, ImageRules, current_images
 from orchestrator.data.slices import no_such_column
 from orchestrator.data.splits import BASE_MODEL, NOTHING_TO_HOLD_OUT, split_rows
 from orchestrator.environments.history import SplitHistory
 from orchestrator.errors import InputError, describe_error
 from orchestrator.planning.images import Size, costlier
+from orchestrator.validation.row_images import image_rules
 from orchestrator.validation.row_issues import (
     RowUsage,
     ScannedRows,
@@ -45,6 +47,7 @@ from orchestrator.validation.row_issues import (
     template_issues,
 )
 from orchestrator.validation.row_scan import (
+    MAX_CACHED_ROWS,
     ROWS_FOR_COLUMN_NAMES,
     RowRequirements,
     Scan,
@@ -116,14 +119,15 @@ class RunData(NamedTuple):
 
 def read_run_data(config: Config, path: Path, trains: bool) -> RunData:
     """Never raises. `path` is the config's file, which may be that of an earlier run."""
-    history, issues = SplitHistory(), []
+    history, rules, issues = SplitHistory(), DEFAULT_RULES, []
     try:
+        rules = image_rules(config, path)
         history = SplitHistory.of(path.absolute(), config.model.base, reads_hub=False)
     except InputError as error:
         issues.append(Issue("environment", str(error)))
     if history.warning:
         issues.append(Issue("model.base", history.warning, "warning"))
-    data = _read_stages(config, history, trains, runs_code=False)
+    data = _read_stages(config, history, rules, trains, runs_code=False)
     return RunData(data.stages, issues + data.issues)
 
 
@@ -131,7 +135,7 @@ def computed_row_issues(config: Config, history: SplitHistory, trains: bool) -> 
     """What `read_run_data` could not find, because the user's code has to run first."""
 
     def issues(runs_code: bool) -> Iterator[Issue]:
-        data = _read_stages(config, history, trains, runs_code)
+        data = _read_stages(config, history, current_images().rules, trains, runs_code)
         for view in config.views:
             yield from map(view.located, data.stages[view.name].issues)
         yield from data.issues
@@ -142,11 +146,14 @@ def computed_row_issues(config: Config, history: SplitHistory, trains: bool) -> 
     return [each for each in dict.fromkeys(issues(runs_code=True)) if each not in known]
 
 
-def _read_stages(config: Config, history: SplitHistory, trains: bool, runs_code: bool) -> RunData:
+def _read_stages(
+    config: Config, history: SplitHistory, rules: ImageRules, trains: bool, runs_code: bool
+) -> RunData:
     sources = len(config.environment) + len(config.evaluation.sets)
     may_overlap = bool(config.stages) or sources > 1 or history != SplitHistory()
     stages = [
-        (each, _StageReader(each, history, may_overlap, runs_code).read()) for each in config.views
+        (each, _StageReader(each, history, rules, may_overlap, runs_code).read())
+        for each in config.views
     ]
     issues = [*_overlap_issues(stages, history, trains), *_slice_issues(stages)]
     return RunData({stage.name: data for stage, data in stages}, issues)
@@ -154,11 +161,16 @@ def _read_stages(config: Config, history: SplitHistory, trains: bool, runs_code:
 
 class _StageReader:
     def __init__(
-        self, stage: ResolvedStage, history: SplitHistory, may_overlap: bool, runs_code: bool
+        self,
+        stage: ResolvedStage,
+        history: SplitHistory,
+        rules: ImageRules,
+        may_overlap: bool,
+        runs_code: bool,
     ) -> None:
         self._stage, self._settings = stage, stage.settings
         self._history, self._may_overlap, self._runs_code = history, may_overlap, runs_code
-        self._data = StageData()
+        self._data, self._image_rules = StageData(), rules
         self._reported: set[Hashable] = set()
         """A file or a prompt may be used twice, and its issues are reported once."""
 
@@ -244,6 +256,9 @@ class _StageReader:
             message = f"skipped the rows of `{source}`: they are checked once `{stage}` has run"
             self._add(Issue(key, message, "note"))
             return None
+        usage = replace(
+            usage, requirements=usage.requirements._replace(image_rules=self._image_rules)
+        )
         if is_computed(source, usage.map):
             return self._read_computed(key, source, usage)
         if isinstance(source, HubData):
@@ -300,6 +315,8 @@ class _StageReader:
             self._data.rows[key] = scan.rows
         self._report(rows := ScannedRows(key, source, usage, scan))
         related = (key, *usage.prompt_keys)
+        if scan.may_have_images:
+            identity = identity, hash(tuple(scan.prompts.column("row")))
         return TaskSelection(key, rows, range(len(scan.prompts)), identity, related)
 
     def _generate(
@@ -386,7 +403,7 @@ class _StageReader:
 
 
 def _count_prompts(scan: Scan) -> int:
-    return len(scan.prompts)
+    return MAX_CACHED_ROWS if scan.may_have_images else len(scan.prompts)
 
 
 def _longer(known: int | None, length: int) -> int | None:

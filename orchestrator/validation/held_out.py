@@ -87,6 +87,7 @@ def pin_run(jobs: Jobs, resources: Resources, **fields: object) -> None:
             for settings, count in zip(view.settings.environment, held_out, strict=True):
                 settings.pin_held_out(count)
     record.save(folder)
+    run.images.save(folder.path, run.written_config.needs)
     pinned: dict[str, object] = {"has_splits": True, "hub_hashes": hub_hashes, **provenance}
     pinned["computed_hashes"] = run.computed_rows.checksums()
     folder.save_config(to_toml(run.written_config), overlap=overlap, **fields, **pinned)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
@@ -26,6 +26,7 @@ from orchestrator.environments.evaluation_sets import (
     setting_owner,
 )
 from orchestrator.errors import InputError
+from orchestrator.images.values import is_path
 from orchestrator.validation.row_scan import (
     MAX_SHOWN_ERRORS,
     Cause,
@@ -249,7 +250,7 @@ def row_issues(rows: ScannedRows) -> Iterator[Issue]:
     """Reports the first few rows that are left out or invalid, and counts the rest."""
     scan, usage = rows.scan, rows.usage
     for note in scan.notes:
-        yield _at_row(rows, note, "note", ())
+        yield _at_row(rows, note, "warning" if note.is_warning else "note", ())
     if scan.passed_over:
         severity, note = scan.passed_over
         yield _at_row(rows, note, severity, ())
@@ -296,12 +297,26 @@ def missing_file_issue(key: str, path: Path) -> Issue:
     names = []
     with suppress(OSError):
         names = sorted(p.name for p in folder.iterdir() if p.suffix.lower() in DATA_SUFFIXES)
+    if path.is_dir() and (hint := _folder_hint(path)):
+        return Issue(key, f"{problem}; {hint}")
     same_stem = (name for name in names if name.split(".")[0] == path.name.split(".")[0])
     if closest := next(same_stem, None) or _closest_name(path.name, names):
         return Issue(key, f"{problem}; did you mean `{closest}`?")
     if names:
         return Issue(key, f"{problem}; the folder has {list_names(names)}")
     return Issue(key, f"{problem}; name a file of rows")
+
+
+def _folder_hint(folder: Path) -> str | None:
+    with suppress(OSError):
+        inner = sorted(each.parent.name for each in folder.glob("*/state.json"))
+        if inner := inner or sorted(each.parent.name for each in folder.glob("*/metadata.*")):
+            return f"name one of its splits, such as {folder / inner[0]}"
+        files = list(islice(chain(folder.glob("*.*"), folder.glob("*/*.*")), 1000))
+        has_rows = any(each.suffix.lower() in DATA_SUFFIXES for each in files)
+        if not has_rows and any(is_path(each.name) for each in files):
+            return "list its images in a metadata.jsonl or metadata.csv there, under `file_name`"
+    return None
 
 
 def _closest_name(word: str, names: list[str]) -> str | None:

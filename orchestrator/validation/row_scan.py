@@ -19,7 +19,7 @@ from orchestrator.data.fingerprints import (
     prompt_fingerprint,
     row_fingerprint,
 )
-from orchestrator.data.image_reader import with_images
+from orchestrator.data.image_reader import ImageReader
 from orchestrator.data.prompts import (
     PROMPT_COLUMNS,
     MissingColumnError,
@@ -37,6 +37,7 @@ from orchestrator.data.rows import (
     column_value,
     list_columns,
 )
+from orchestrator.data.run_images import DEFAULT_RULES, ImageRules
 from orchestrator.data.tasks import MAX_LEFT_OUT, max_left_out
 from orchestrator.errors import GraderError
 from orchestrator.graders.gold import first_present_column
@@ -105,6 +106,7 @@ class RowRequirements(NamedTuple):
     is_compared: bool = True
     """Whether the rows are searched for overlap with others, which takes more hashes."""
     images: ImageColumns = NO_IMAGES
+    image_rules: ImageRules = DEFAULT_RULES
 
     @property
     def unrecognised_row(self) -> Cause | None:
@@ -119,6 +121,8 @@ class Scan:
     """Whether every row could be parsed."""
     has_lines: bool = True
     """Whether rows are numbered by their line in a text file."""
+    may_have_images: bool = False
+    """If so, the scan depends on other files than that of the rows, and is not kept."""
     origins: Sequence[str] = ()
     """The folder that each row was made from, if it was."""
     columns: dict[str, None] = field(default_factory=dict)
@@ -186,8 +190,9 @@ class _Scanner:
         return self._scan
 
     def read(self, reader: RowReader) -> Scan:
-        reader = with_images(reader, self._requirements.images, is_checked_only=True)
+        reader = ImageReader(reader, self._requirements.images, self._requirements.image_rules)
         self.run(reader.scan()).has_lines = reader.has_lines
+        self._scan.may_have_images = reader.has_candidates
         if isinstance(reader.source, ListedRows):
             self._scan.origins = reader.source.origins
         cause = self._requirements.unrecognised_row

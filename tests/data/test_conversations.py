@@ -142,7 +142,7 @@ def test_each_layout_gives_the_same_tokens_and_loss(tiny_model):
         ({"conversations": sharegpt(HUMAN, GPT, HUMAN), "chosen": {}, "rejected": {}}, "a preference row"),
         ({"prompt": "q", "completion": "a", "label": False}, "the reply is bad"),
         ({"prompt": "q", "completion": "a", "label": "False"}, "the reply is bad"),
-        ({"conversations": sharegpt(HUMAN, GPT), "image": "1.jpg"}, "has `image`.*text only"),
+        ({"conversations": sharegpt(HUMAN, GPT), "video": "1.mp4"}, "has `video`.*only text and images"),
         ({"text": "Once upon a time"}, "plain `text`"),
         ({"input_ids": [1, 2]}, "already tokenized"),
         ({"question": "q", "answer": "a"}, "the row has `question`, `answer`; SFT reads.*`map`"),

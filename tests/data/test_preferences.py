@@ -103,7 +103,7 @@ def test_tools_options_and_the_margin_are_read():
         (PAIR | {"chosen": True}, "`chosen`: must be a reply"),
         (PAIR | {"rejected": ["a", "b"]}, "`rejected`: must be text or a list of messages"),
         (PAIR | {"margin": "wide"}, "`margin`: must be a number"),
-        (PAIR | {"images": ["sky.png"]}, "models are given text only"),
+        (PAIR | {"videos": ["sky.mp4"]}, "models are given only text and images"),
         (PAIR | {"chat_template_kwargs": "fast"}, "`chat_template_kwargs`: must be an object"),
         (PAIR | {"prompt": [ASKS, GOOD]}, "`prompt`: ends with the assistant's message"),
         (PAIR | {"chosen": [ASKS, GOOD]}, "`chosen`: is a whole conversation, and `rejected` only"),

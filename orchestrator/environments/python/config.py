@@ -63,6 +63,10 @@ class PythonEnvironmentConfig(SeatsConfig, MaxEpisodesConfig, RowsConfig):
             yield context.error(".held_out", message, ".train")
         if self.map and not self.has_rows:
             yield context.error(".map", "has no rows to map; set `train`, or remove it", ".train")
+        if self.images and not self.has_rows:
+            yield context.error(
+                ".images", "has no rows to read; set `train`, or remove it", ".train"
+            )
         for name in ("task", "seed"):
             if name in self.options:
                 yield context.error(f".options.{name}", f"`{name}` is given by the run; remove it")

@@ -10,9 +10,9 @@ from orchestrator.config.checks import CheckContext
 from orchestrator.config.environment import OriginalRows, RowsConfig
 from orchestrator.config.issues import Issue
 from orchestrator.config.sandbox import IMAGE_KEYS, NEEDS_IMAGES
-from orchestrator.config.section import FilePath, HubData, Text
+from orchestrator.config.section import FilePath, HubData, ImageColumns, Text
 from orchestrator.config.traits import Trait
-from orchestrator.data.prompts import PromptBuilder
+from orchestrator.data.prompts import PROMPT_COLUMNS, PromptBuilder
 from orchestrator.data.tasks import row_tasks
 from orchestrator.environments.base import Environment
 from orchestrator.environments.shell.sources import has_login
@@ -69,6 +69,10 @@ class ShellConfig(ShellSettings, RowsConfig):
                 "holds a login, which would be saved in the run folder; give it to a credential "
                 "helper of git's",
             )
+
+    def own_image_columns(self) -> ImageColumns:
+        """No column is used unasked, since a row's `image` is that of its container."""
+        return ImageColumns.of(self.images or False, () if self.prompt else PROMPT_COLUMNS)
 
     def expected_columns(self) -> list[str]:
         columns = PromptBuilder(self.prompt, self.system).columns

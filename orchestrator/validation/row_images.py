@@ -1,0 +1,46 @@
+"""Decides what a run does with the images in its rows, from its models' `config.json`."""
+
+from pathlib import Path
+
+from orchestrator.config.run import Config
+from orchestrator.config.settings import Settings
+from orchestrator.data.run_images import ImageRules, RunImages, UsualColumns, saved_image_files
+from orchestrator.models.support import sees_images
+from orchestrator.store.layout import IMAGES_FOLDER, run_that_saved
+from orchestrator.store.run_folder import RunFolder
+from orchestrator.validation.model import read_other_json
+
+
+def image_rules(config: Config, path: Path, is_launched: bool = False) -> ImageRules:
+    """One answer holds for all stages, since they share their tasks. `path` is the config's file,
+    which may be that of a run. Raises `InputError` if that run is damaged."""
+    saved_by = run_that_saved(path.absolute())
+    working_folder = saved_image_files(saved_by)[0] if saved_by else None
+    sights = {_sees(view.settings) for view in config.views}
+    if sights == {False}:
+        return ImageRules(UsualColumns.TEXT_MODEL, working_folder)
+    if saved_by and _began_without_images(saved_by):
+        return ImageRules(UsualColumns.OLDER_RUN)
+    is_sure = is_launched or True in sights
+    usual = UsualColumns.SHOWN if is_sure else UsualColumns.SHOWN_IF_READABLE
+    return ImageRules(usual, working_folder)
+
+
+def images_of_run(config: Config, folder: RunFolder) -> RunImages:
+    return RunImages(image_rules(config, folder.config, is_launched=True))
+
+
+def _sees(settings: Settings) -> bool | None:
+    """An endpoint is taken to see, until it refuses an image."""
+    if settings.topology.is_remote:
+        return True
+    return sees_images(read_other_json(settings.model.base, settings.model.revision, False))
+
+
+def _began_without_images(run: Path, follows: bool = True) -> bool:
+    """Such a run keeps its tasks, and so does one that is launched from its config."""
+    record = RunFolder.open(run).run()
+    if "preflight" in record["finished_jobs"]:
+        return not saved_image_files(run)[0] and not (run / IMAGES_FOLDER).is_dir()
+    earlier = run_that_saved(Path(record["config_file"])) if follows else None
+    return earlier is not None and _began_without_images(earlier, follows=False)
