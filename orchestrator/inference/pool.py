@@ -23,6 +23,7 @@ from orchestrator.inference.server import (
     ServerSettings,
 )
 from orchestrator.models.source import ModelSource
+from orchestrator.models.vision.processor import Processor
 from orchestrator.progress import Progress
 from orchestrator.runtime.http import read_api_key
 from orchestrator.store.run_folder import RunFolder
@@ -51,6 +52,7 @@ class InferencePool:
         version: int,
         longest_episode: int | None,
         longest_first_turn: int,
+        processor: Processor | None,
     ) -> Engine:
         """Returns servers that are awake and hold these weights, one on each of `devices`.
         `longest_episode` is in tokens, and None if the config does not limit it. Servers with no
@@ -65,7 +67,7 @@ class InferencePool:
         is_update = weights.location != model.location
 
         context_length = longest_episode and min(longest_episode, model.context_length())
-        servers = self._servers(kind, settings, devices, model, weights, context_length)
+        servers = self._servers(kind, settings, devices, model, weights, context_length, processor)
         # The default concurrency follows the batch, whose size must not restart the servers.
         options = ClientOptions(
             rollout.concurrency or sys.maxsize, settings.compute.stall_timeout_s
@@ -83,7 +85,9 @@ class InferencePool:
                 model.download()  # once, and not by all servers at the same time
             is_colocated = topology.type == "colocated" and not topology.url
             sleeps = is_colocated and kind.can_sleep(on_gpus)
-            options = replace(options, version=version, probe_folder=self._scratch)
+            options = replace(
+                options, version=version, probe_folder=self._scratch, processor=processor
+            )
             self._replicas = ReplicaSet(servers, options, sleeps)
             clients = await self._replicas.clients()
             urls, room = [each.url for each in clients], min(each.max_model_len for each in clients)
@@ -145,6 +149,7 @@ class InferencePool:
         model: ModelSource,
         weights: ModelSource,
         context_length: int | None,
+        processor: Processor | None,
     ) -> list[AttachedServer | LaunchedServer]:
         """Describes servers that start on `model`, and will be given `weights`."""
         topology = settings.topology
@@ -164,6 +169,7 @@ class InferencePool:
                 shares_gpus=topology.type == "colocated",
                 memory_share=self._memory_share,
                 adapter_rank=adapter_rank,
+                processor=processor,
             )
             return kind.command(settings, server)
 

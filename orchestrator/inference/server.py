@@ -8,13 +8,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from orchestrator.config.kind import EngineKind
 from orchestrator.config.settings import Settings
 from orchestrator.errors import RunError
 from orchestrator.inference.engine import Sample, SamplingParams
 from orchestrator.records import ModelInput
+
+if TYPE_CHECKING:
+    from orchestrator.models.vision.processor import Processor
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class ServerSettings:
     """The fraction of a shared GPU's memory that the plan leaves to the server."""
     adapter_rank: int | None = None
     """The rank of an adapter that it will be given, which may differ from `model.lora`'s."""
+    processor: "Processor | None" = None
+    """That of a model that sees. The server must prepare images as it does."""
 
 
 class ServerCommand(NamedTuple):
@@ -53,6 +58,8 @@ class ClientOptions:
     """The version of the weights that the server starts with."""
     probe_folder: Path | None = None
     """Where the client may write files to test the server with. None if it need not be tested."""
+    processor: "Processor | None" = None
+    """That of a model that sees."""
 
 
 class ServerGoneError(RunError):

@@ -224,6 +224,10 @@ def estimate_tokens(request: ChatRequest) -> int:
     return len(text) // CHARACTERS_PER_TOKEN + seen
 
 
+def cannot_see(model: ChatModel) -> str:
+    return f"the request has an image, and `{model.name}` cannot read images; it takes only text"
+
+
 def closing_stops(stop: Iterable[str]) -> tuple[str, ...]:
     """The stop strings that hold a closing tag."""
     return tuple(string for string in stop if CLOSING_TAG.search(string))

@@ -10,6 +10,7 @@ from orchestrator.config.seats import FixedSeat
 from orchestrator.data.prompts import render_template, row_template
 from orchestrator.errors import InputError, RunError, describe_error, user_traceback
 from orchestrator.graders.failures import is_outage
+from orchestrator.images.messages import pieces_of, with_pieces
 from orchestrator.inference.engine import ReplyError
 from orchestrator.plugins import load_function
 from orchestrator.records import Message, Segment, Task, Turn
@@ -113,7 +114,7 @@ class FixedConversation:
         if not messages or messages[0]["role"] != "system":
             return [{"role": "system", "content": self._system}, *messages]
         first, *rest = messages
-        return [first | {"content": f"{self._system}\n\n{first['content']}"}, *rest]
+        return [with_pieces(first, [f"{self._system}\n\n", *pieces_of(first)]), *rest]
 
 
 class SeatFunction:

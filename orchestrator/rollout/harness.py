@@ -8,11 +8,12 @@ from functools import partial
 
 from orchestrator.environments.base import ChatEndpointInfo, Harness
 from orchestrator.errors import RunError
+from orchestrator.images.messages import images_in
 from orchestrator.inference.engine import ContextLimitError, ReplyError
 from orchestrator.records import Grade, Message, StopReason
 from orchestrator.redaction import redact_data
 from orchestrator.rollout.ambiguous_rewards import reject_undeclared_seats
-from orchestrator.rollout.chat_model import ChatRequest, OnPiece, Reply
+from orchestrator.rollout.chat_model import ChatRequest, OnPiece, Reply, cannot_see
 from orchestrator.rollout.client_calls import ClientCalls
 from orchestrator.rollout.episode import Ending, Episode, SessionError, UnansweredCallError
 from orchestrator.rollout.seat import Seat, SeatName
@@ -108,6 +109,10 @@ class HarnessEpisode:
         if len(seat.turns) >= episode.limits.max_turns:
             self._limit = "max_turns"
             raise ContextLimitError(f"the episode has had its {episode.limits.max_turns} turns")
+        if images_in(request.messages) and not seat.model.sees_images:
+            reason = cannot_see(seat.model)
+            self._failure = SessionError("run", f"the harness's chat request was refused: {reason}")
+            raise ReplyError(reason)
         request = self._within_limits(seat, request)
         try:
             with nullcontext() if self._calls.keeps_giving_up else episode.timeout.paused():

@@ -15,6 +15,7 @@ from starlette.types import Send
 from orchestrator.data.messages import MessageError
 from orchestrator.inference.engine import ReplyError
 from orchestrator.rollout.chat_model import ChatRequest
+from orchestrator.serving.client_images import MAX_BYTES_WITH_IMAGES, ClientImages
 from orchestrator.serving.dialects import chat_completions, messages, responses
 from orchestrator.serving.dialects.base import (
     Choice,
@@ -98,7 +99,7 @@ class ChatApi:
 
     async def _reply(self, dialect: Dialect, request: Request, send: Send) -> Response | None:
         try:
-            exchange = await parse_body(request, partial(self._read, dialect))
+            exchange = await self._exchange(dialect, request)
         except ApiError as error:
             self.refusal = error
             raise
@@ -117,7 +118,7 @@ class ChatApi:
     async def _count(
         self, dialect: Dialect, write: Callable[[int], Json], request: Request
     ) -> Json:
-        chat = (await parse_body(request, partial(self._read, dialect))).request.chat_with_format
+        chat = (await self._exchange(dialect, request)).request.chat_with_format
         try:
             return write(await asyncio.to_thread(self._served.count_tokens, chat))
         except ReplyError as error:
@@ -139,11 +140,19 @@ class ChatApi:
                 return responses.delete_response(served.responses, response)
         raise unknown_url()
 
+    async def _exchange(self, dialect: Dialect, request: Request) -> Exchange:
+        return await parse_body(request, partial(self._read, dialect), MAX_BYTES_WITH_IMAGES)
+
     def _read(self, dialect: Dialect, content: bytes) -> Exchange:
+        images = ClientImages(content)
+        images.read(fields := parse_json_body(content, self._limit_messages))
         try:
-            return dialect(parse_json_body(content, self._limit_messages), self._served)
+            exchange = dialect(fields, self._served)
         except MessageError as error:
             raise invalid_value(error.path, error.reason) from None
+        ignored = (*exchange.request.ignored, *images.ignored)
+        exchange.request = replace(exchange.request, ignored=ignored)
+        return exchange
 
     def _limit_messages(self, fields: Any) -> None:
         for key in ("messages", "input") if isinstance(fields, dict) else ():

@@ -28,6 +28,7 @@ from orchestrator.serving.http_server import (
 )
 from orchestrator.serving.jobs import DONE, Writer, event
 from orchestrator.serving.logprobs import MAX_ALTERNATIVES, Speller, SpeltToken, completion_logprobs
+from orchestrator.serving.uploaded_images import NamedSpan
 
 MAX_STOP_IDS = 1024
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -72,6 +73,7 @@ class CompletionBody(OpenAISamplingFields):
     return_token_ids: bool = False
     wave: _BatchTag | None = None
     episode: _ShortName | None = None
+    images: list[NamedSpan] = Field(default_factory=list)
 
     @property
     def is_for_training(self) -> bool:
@@ -108,6 +110,8 @@ class CompletionReader:
             raise invalid_value("wave.position", "must be below the size")
         if choices > 1 and (body.wave or body.episode is not None):
             raise invalid_value("wave" if body.wave else "episode", "takes one prompt and no `n`")
+        if body.images and (body.echo or len(given) > 1 or isinstance(given[0], str)):
+            raise invalid_value("images", "take one prompt of token ids, and no `echo`")
         return body, list(map(partial(self._prompt, body), given))
 
     def _require_room(self, fields: Any) -> None:

@@ -18,7 +18,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 from uvicorn.server import ServerState
 
-from orchestrator.errors import describe_error
+from orchestrator.errors import InputError, describe_error
 from orchestrator.inference.engine import ContextLimitError, ReplyError
 from orchestrator.openai_api.types import WireModel
 from orchestrator.plain_data import MAX_DEPTH, finite_float, to_plain_data
@@ -91,6 +91,8 @@ def as_api_error(error: BaseException) -> ApiError:
             return ApiError(502, str(error), "no_reply")
         case ReplyError():
             return ApiError(400, str(error), "no_reply")
+        case InputError():
+            return ApiError(400, str(error), "invalid_value")
     return ApiError(500, describe_error(error))
 
 
@@ -231,20 +233,24 @@ def json_response(body: Json, status: int = 200) -> Response:
     return Response(json.dumps(body), status, media_type="application/json")
 
 
-async def parse_body(request: Request, parse: Callable[[bytes], Parsed]) -> Parsed:
-    """A large body is parsed in a thread, so that other requests are answered meanwhile."""
-    body = await read_body(request)
-    return await asyncio.to_thread(parse, body) if len(body) > LARGE_BODY_BYTES else parse(body)
+async def parse_body(
+    request: Request, parse: Callable[[bytes], Parsed], max_bytes: int = MAX_BODY_BYTES
+) -> Parsed:
+    """A body that is large, or may have an image to decode, is parsed in a thread, so that other
+    requests are answered meanwhile."""
+    body = await read_body(request, max_bytes)
+    is_slow = len(body) > LARGE_BODY_BYTES or b"image" in body
+    return await asyncio.to_thread(parse, body) if is_slow else parse(body)
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_DEADLINE_S):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    message = f"the body is larger than {MAX_BODY_BYTES:,} bytes"
+                if len(body) > max_bytes:
+                    message = f"the body is larger than {max_bytes:,} bytes"
                     raise ApiError(413, message, "request_too_large")
     except TimeoutError:
         raise ApiError(408, f"the body took more than {BODY_DEADLINE_S:g} s to arrive") from None

@@ -14,8 +14,9 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from orchestrator.errors import describe_error
+from orchestrator.images.messages import images_in
 from orchestrator.inference.engine import ContextLimitError, LogprobRecord, ReplyError
-from orchestrator.rollout.chat_model import ChatModel, ChatRequest
+from orchestrator.rollout.chat_model import ChatModel, ChatRequest, cannot_see
 from orchestrator.rollout.tape import TokenChatModel
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.seeding import derive_seed
@@ -47,11 +48,13 @@ class ChatService:
     _requests: "count[int]" = field(default_factory=count)
 
     def count_tokens(self, chat: ChatRequest) -> int:
+        self._require_sight(chat)
         return self.model.count_tokens(chat)
 
     async def complete(self, parsed: ClientRequest, on_text: OnChoiceText | None) -> list[Choice]:
         if parsed.unsupported:
             raise unsupported_parameter(parsed.unsupported[0])
+        self._require_sight(parsed.chat)
         if parsed.top_logprobs is not None and not isinstance(self.model, TokenChatModel):
             raise unsupported_parameter("logprobs", NEEDS_WEIGHTS)
         if wanted := parsed.json_format:
@@ -80,6 +83,10 @@ class ChatService:
             if not isinstance(error, ReplyError):
                 log.warning("a request failed: %s", describe_error(error))
             raise
+
+    def _require_sight(self, chat: ChatRequest) -> None:
+        if images_in(chat.messages) and not self.model.sees_images:
+            raise ReplyError(cannot_see(self.model))
 
     async def _choice(
         self, parsed: ClientRequest, on_text: OnChoiceText | None, seed: int, index: int

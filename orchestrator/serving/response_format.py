@@ -8,6 +8,7 @@ from typing import Any
 from orchestrator.errors import InputError, describe_error
 from orchestrator.graders.json import FENCED, parse_json
 from orchestrator.graders.json_schema import JsonSchema
+from orchestrator.images.messages import pieces_of, with_pieces
 from orchestrator.rollout.chat_model import ChatRequest, Reply
 from orchestrator.serving.http_server import ApiError, invalid_value
 from orchestrator.wording import clipped
@@ -28,7 +29,7 @@ class JsonFormat:
             text = json.dumps(self.schema, ensure_ascii=False)
             wanted = f"JSON that fits this JSON Schema: {text}"
         first, *others = chat.messages
-        first = first | {"content": f"{first['content']}\n\nReply with nothing but {wanted}"}
+        first = with_pieces(first, [*pieces_of(first), f"\n\nReply with nothing but {wanted}"])
         return replace(chat, messages=[first, *others])
 
 

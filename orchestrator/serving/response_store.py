@@ -1,41 +1,60 @@
 """Keeps earlier replies, for clients that refer to them by id instead of sending them back."""
 
 import json
-import threading
-from collections import OrderedDict
-from typing import Any
+import secrets
+from typing import Any, NamedTuple
 
-from orchestrator.serving.http_server import MAX_BODY_BYTES, ApiError
+from orchestrator.records import Image
+from orchestrator.serving.client_images import file_size
+from orchestrator.serving.http_server import MAX_BODY_BYTES, ApiError, Json
+from orchestrator.sized_cache import SizedCache
 
 MAX_STORED_BYTES = 64 * 2**20
+MAX_STORED_IMAGE_BYTES = 256 * 2**20
+_IMAGE_KEY = secrets.token_hex(8)
+"""The key of a reference to an image, which no client's own data has."""
+
+
+class Stored(NamedTuple):
+    value: Any
+    size: int
+    """That of its JSON, without its images."""
 
 
 class ResponseStore:
-    """Holds values as JSON, and drops the least recently used. Any thread may use it."""
+    """Holds values as JSON and each of their images once, and drops the least recently used. Any
+    thread may use it."""
 
     def __init__(self) -> None:
-        self._values: OrderedDict[str, bytes] = OrderedDict()
-        self._size = 0
-        self._lock = threading.RLock()
+        self._values = SizedCache[str, bytes](MAX_STORED_BYTES, len)
+        self._images = SizedCache[str, Image](MAX_STORED_IMAGE_BYTES, file_size)
 
     def put(self, name: str, value: Any) -> None:
-        content = json.dumps(value, ensure_ascii=False).encode(errors="surrogatepass")
-        with self._lock:
-            self.remove(name)
-            self._values[name] = content
-            self._size += len(content)
-            while self._size > MAX_STORED_BYTES:
-                self.remove(next(iter(self._values)))
+        text = json.dumps(value, ensure_ascii=False, default=self._reference)
+        self._values.put(name, text.encode(errors="surrogatepass"))
 
-    def get(self, name: str) -> bytes | None:
-        with self._lock:
-            if name in self._values:
-                self._values.move_to_end(name)
-            return self._values.get(name)
+    def get(self, name: str) -> Stored | None:
+        """A value is gone as soon as one of its images is."""
+        if (content := self._values.get(name)) is None:
+            return None
+        try:
+            return Stored(json.loads(content, object_hook=self._resolved), len(content))
+        except LookupError:
+            return None
 
     def remove(self, name: str) -> None:
-        with self._lock:
-            self._size -= len(self._values.pop(name, b""))
+        self._values.remove(name)
+
+    def _reference(self, image: Image) -> Json:
+        self._images.put(image.sha256, image)
+        return {_IMAGE_KEY: image.sha256}
+
+    def _resolved(self, value: Json) -> Json | Image:
+        if _IMAGE_KEY not in value:
+            return value
+        if not (image := self._images.get(value[_IMAGE_KEY])):
+            raise LookupError
+        return image
 
 
 def limit_recalled(size: int) -> None:

@@ -17,11 +17,13 @@ from starlette.types import Send
 
 from orchestrator.errors import InputError, describe_error
 from orchestrator.inference.engine import Engine, EpisodeCache, Sample, SamplingParams, ScoredToken
+from orchestrator.inference.vllm.api import UPLOAD
 from orchestrator.openai_api.types import Usage, WireModel
-from orchestrator.records import ModelInput
+from orchestrator.records import ImageSpan, ModelInput
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.seeding import derive_seed
+from orchestrator.serving.client_images import MAX_BYTES_WITH_IMAGES
 from orchestrator.serving.completions import (
     CompletionBody,
     CompletionChoice,
@@ -43,6 +45,7 @@ from orchestrator.serving.http_server import (
 )
 from orchestrator.serving.jobs import Jobs
 from orchestrator.serving.logprobs import Speller
+from orchestrator.serving.uploaded_images import UploadedImages
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +121,7 @@ class TokenApi:
             served.renderer, served.vocabulary_size, served.context_length
         )
         self._speller = Speller(served.renderer)
-        self._jobs = Jobs()
+        self._jobs, self._images = Jobs(), UploadedImages()
         self._controls = ControlRoutes(
             served, allows_updates, self._jobs, on_change=lambda: self._episodes.clear()
         )
@@ -130,6 +133,7 @@ class TokenApi:
             "/metrics": ("GET", self._metrics),
             "/v1/models": ("GET", self._models),
             "/v1/completions": ("POST", self._complete),
+            UPLOAD: ("POST", self._upload),
         }
 
     def serves(self, path: str) -> bool:
@@ -157,13 +161,18 @@ class TokenApi:
         cards = [base | {"max_model_len": served.context_length}, *adapters]
         return json_response({"object": "list", "data": cards})
 
+    async def _upload(self, request: Request, _: Send) -> Response:
+        body = await read_body(request, MAX_BYTES_WITH_IMAGES)
+        return json_response(await asyncio.to_thread(self._images.add, body))
+
     async def _complete(self, request: Request, send: Send) -> Response | None:
         body, prompts = await parse_body(request, self._reader.read)
         adapter = self._adapter(body.model)
+        images = self._images.spans(body.images, len(prompts[0].ids))
 
         async def work(on_part: Callable[[Json], None]) -> Usage:
             try:
-                return await self._choices(body, prompts, adapter, on_part)
+                return await self._choices(body, prompts, images, adapter, on_part)
             except Exception as error:
                 log.warning("a request failed: %s", describe_error(error))
                 raise
@@ -184,6 +193,7 @@ class TokenApi:
         self,
         body: CompletionBody,
         prompts: list[Prompt],
+        images: list[ImageSpan],
         adapter: str | None,
         on_part: Callable[[Json], None],
     ) -> Usage:
@@ -210,7 +220,8 @@ class TokenApi:
             if batch := body.wave:
                 await self._assembler.join(batch.id, batch.size, batch.position)
             if body.max_tokens:
-                tokens, cache = ModelInput.from_tokens(prompt.ids), self._cache(body.episode)
+                tokens = ModelInput.from_tokens(prompt.ids, images)
+                cache = self._cache(body.episode)
                 sample = await served.engine.sample(tokens, params, "", cache, on_token, adapter)
             versions = {"weight_versions": [{"version": self._controls.label}]}
             on_part(choice.end(sample, params) | versions)

@@ -438,6 +438,7 @@ class Resources:
             weights_version,
             longest and room * longest,
             self.longest_first_turn,
+            self.renderer.processor,
         )
 
     async def make_room_for_training(self) -> None:

@@ -1,10 +1,12 @@
 """Runs that sample from real servers."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests import published
+from tests import published, tiny_vision
 from tests.model_server import rlrun_serve
 from tests.staged_runs import LORA, outcome, staged
 from tests.stages.test_multi_turn_runs import PYTHON, agent
@@ -46,6 +48,24 @@ def test_a_replica_follows_a_multimodal_model_with_added_tokens(project, tmp_pat
     assert [line["logprob_gap_max"] < 1e-3 < line["grad_norm"] for line in run.metrics] == [
         True
     ] * 4
+
+
+@pytest.mark.soak
+def test_a_replica_is_given_images_the_budget_and_a_trained_tower(project, tmp_path):
+    base, rows = tiny_vision.save(tmp_path / "base", "qwen2_5_vl"), tmp_path / "seen.jsonl"
+    for number in range(8):
+        tiny_vision.picture(number).save(tmp_path / f"{number}.png")
+    rows.write_text("\n".join(json.dumps({"prompt": "ab", "image": f"{n}.png"}) for n in range(8)))
+    (reward := tmp_path / "reward.py").write_text(
+        "def odd(completion):\n    return sum(completion.encode()) % 2\n"
+    )
+    graders = f"[{{kind='python', function='{reward}:odd'}}]"
+    run = project.run(
+        SPLIT,
+        f"model={{base='{base}', max_pixels=400, train_vision=true}}",
+        f"environment={{kind='dataset', train='{rows}', eval='{rows}', images='image', graders={graders}}}",
+    )
+    assert [line["logprob_gap_max"] < 1e-3 < line["grad_norm"] for line in run.metrics] == [True] * 2  # fmt: skip
 
 
 def test_an_attached_server_is_given_the_right_weights_whatever_it_held(project, monkeypatch):

@@ -128,7 +128,8 @@ def test_an_estimate_counts_an_images_pixels_and_not_its_file():
 def test_a_model_that_sees_no_images_is_told_from_one_bad_request(status, reason, sees_none):
     with Loopback(in_turn(Reply(status, {"error": {"message": reason}}))) as server:
         model, error = ask(server, [said("user", RED)])
-    assert isinstance(error, ReplyError) and not error.is_transient
+    assert isinstance(error, ReplyError)
+    assert not error.is_transient
     assert ("choose a model that sees" in str(error)) == (not model.sees_images) == sees_none
     assert len(server.requests) == 1
 

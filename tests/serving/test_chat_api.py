@@ -154,7 +154,7 @@ def test_bad_requests_are_refused_by_name():
         (body(messages=[]), 400, "messages"),
         (body(messages=["hi"]), 400, "messages.0: must be an object"),
         (body(messages=[{"role": "king"}]), 400, "messages.0.role"),
-        (body(messages=image), 400, "image_url"),
+        (body(messages=image), 400, "messages.0.content.0: the image must be a `data:` URL"),
         (body(messages=call_with("{}", type="custom")), 400, "messages.0.tool_calls.0.type"),
         (body(messages=call_with("{}", function={})), 400, "tool_calls.0.function.name"),
         (body(messages=call_with("{")), 400, "tool_calls.0.function.arguments"),

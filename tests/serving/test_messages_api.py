@@ -120,7 +120,8 @@ def test_bad_requests_are_refused_by_name_in_anthropics_shape():
     cases = [
         (MESSAGES.post([]), "messages"),
         (MESSAGES.post([{"role": "tool", "content": "x"}]), "messages.0.role"),
-        (user(image), "messages.0.content.0: a block of type `image`"),
+        (user(image), "messages.0.content.0: the image"),
+        (user({"type": "document"}), "messages.0.content.0: a block of type `document`"),
         (user({"type": "tool_result", "tool_use_id": "c", "content": [image]}), "content.0.content.0"),
         (user({"type": "tool_result"}), "lacks a field"),
         (user({"type": ["text"]}), "not supported"),

@@ -5,16 +5,19 @@ import re
 import tomllib
 import typing
 from dataclasses import replace
+from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 from packaging.requirements import Requirement
 
 from orchestrator.algorithms import distillation
-from orchestrator.inference.vllm import api, command
+from orchestrator.inference.vllm import api, banned_tokens, command
 from orchestrator.inference.vllm.command import NEWEST_VLLM, OLDEST_VLLM
+from orchestrator.models.source import ModelSource
+from orchestrator.models.vision.processor import load_processor
 from orchestrator.records import ModelInput
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.inference.vllm.mock import PARAMS, PROMPT, MockVllm, adapter
 from tests.project import ROOT
 from tests.soak.vllm_source import Source
@@ -131,6 +134,58 @@ def test_every_field_that_we_read_of_a_reply_exists(source):
         assert f"{{'{key}':" in ast.unparse(source.routes[route])
 
 
+def test_a_request_with_images_has_the_fields_of_its_route(source):
+    assert ast.unparse(parameters(source.routes["POST", api.GENERATE])["request"]) == "GenerateRequest"  # fmt: skip
+    completion = api.completion_request(api.ServedVersion("m", "label", 0), PROMPT, PARAMS)
+    completion["logit_bias"] = {5: banned_tokens.LOWEST_BIAS}  # JSON makes its keys text
+    body = api.generate_request(completion, PROMPT, [{"type": "image_url", "uuid": "a"}])
+    fields, sampling = source.fields("GenerateRequest"), source.fields("SamplingParams")
+    for name, value in body.pop("sampling_params").items():
+        source.check(sampling[name].annotation, value)
+    for name in set(body) - {"return_weight_versions"}:
+        source.check(fields[name].annotation, body[name], fields[name].value)
+    assert {"model", "prompt_token_ids", "choices"} <= set(source.fields("GenerateTokensResponse"))
+    assert {"token_ids", "finish_reason", "logprobs"} <= set(source.fields("GenerateTokensChoice"))
+    assert "content" in source.fields("GenerateLogProbs")
+    assert "logprob" in source.fields("GenerateLogProbsContent")
+    serving = source.text("entrypoints/scale_out/token_in_token_out/serving.py")
+    for read in ('part.get("url")', 'part.get("uuid")', 'ptype == "image_url"', "parse_image(url, uuid)"):  # fmt: skip
+        assert read in serving
+    missing = source.code("multimodal/processing/processor.py", "_get_cache_missing_items")
+    assert api._CACHE_MISS.replace("image", "{") in missing
+    assert "{modality} at index" in missing
+
+
+@pytest.mark.parametrize(
+    ("model", "target"),
+    [("idefics3", "image_token_id"), ("gemma3_mm", "boi_token_id"), ("qwen2_vl", "placeholder[modality]"), ("qwen2_5_vl", "placeholder[modality]"), ("qwen3_vl", "hf_processor.image_token_id")],
+)  # fmt: skip
+def test_vllm_looks_for_one_token_for_each_image(source, model, target):
+    assert f"target=[{target}]" in source.text(f"model_executor/models/{model}.py")
+
+
+@pytest.mark.parametrize("size", [(60, 24), (20, 50), (16, 16)])
+def test_vllm_writes_smolvlms_tiles_as_its_processor_does(source, size, tmp_path):
+    """vLLM has code of its own for this, which is run here."""
+    tree = ast.parse(source.text("model_executor/models/idefics3.py"))
+    (info,) = (n for n in tree.body if getattr(n, "name", "") == "Idefics3ProcessingInfo")
+    names = {"BaseProcessingInfo": object}
+    exec(f"from __future__ import annotations\n{ast.unparse(info)}", names)
+    theirs, folder = names[info.name](), tiny_vision.save(tmp_path)
+    for max_pixels in (None, 256):
+        ours = load_processor(ModelSource(str(folder), max_pixels=max_pixels))
+        theirs.ctx = SimpleNamespace(get_merged_mm_kwargs=lambda _, own=ours: own.changed_settings)
+        plain, (width, height) = tiny_vision.plain_processor(folder), size
+        text = theirs.get_image_repl(image_width=width, image_height=height, processor=plain, mm_kwargs={})  # fmt: skip
+        assert text == ours.expansion(tiny_vision.image(0, *size))
+
+
+def test_a_pause_that_clears_the_caches_also_clears_those_of_images(source):
+    assert "self.reset_encoder_cache()" in source.code("v1/engine/core.py", "_reset_caches")
+    assert "clear_mm_cache_async()" in source.code("v1/engine/async_llm.py", "pause_generation")
+    assert "self.reset_encoder_cache()" in source.code("v1/worker/gpu/model_runner.py", "reload_weights")  # fmt: skip
+
+
 def test_a_teachers_request_gets_the_logprobs_of_the_prompt(source):
     fields = source.fields("CompletionRequest")
     for name, value in (distillation.ECHO | {"prompt": [5, 6]}).items():
@@ -147,7 +202,8 @@ def test_every_flag_and_variable_exists(source, gpu_count):
         topology={"engine": "vllm", "tensor_parallel": 2},
     )
     settings = command.ServerSettings("org/model", "main", "::1", 1, "key", 9, gpu_count, True)
-    options = command.server_options(config, settings)
+    processor = SimpleNamespace(changed_settings={"size": {"longest_edge": 512}})
+    options = command.server_options(config, replace(settings, processor=processor))
     assert set(options) <= set(source.options)
     assert set(command.server_variables(settings)) <= set(source.variables)
     backend = options.pop("distributed_executor_backend")

@@ -30,6 +30,7 @@ class Source:
     def _statements(self):
         folders = [self.root / "vllm" / name for name in ("entrypoints", "config", "engine")]
         files = sorted(file for folder in folders for file in folder.rglob("*.py"))
+        files.append(self.root / "vllm/sampling_params.py")
         return [node for file in files for node in ast.parse(file.read_text()).body]
 
     @cached_property

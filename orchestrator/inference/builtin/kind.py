@@ -25,6 +25,7 @@ class BuiltinEngineKind(ServerKind):
             "model.dtype": settings.model.dtype,
             "model.quantization": settings.model.quantization,
             "model.added_tokens": settings.model.added_tokens,
+            "model.max_pixels": settings.model.max_pixels or _saved_budget(server),
             "rollout.concurrency": settings.concurrency(on_gpu=bool(server.gpu_count)),
             "compute.gpu_count": server.gpu_count,
             "compute.gpu_type": settings.compute.gpu_type if server.gpu_count else None,
@@ -42,4 +43,19 @@ class BuiltinEngineKind(ServerKind):
         """`rlrun serve` speaks vLLM's API."""
         from orchestrator.inference.vllm.client import VllmClient
 
-        return VllmClient(url, key, options.connections, options.version, is_direct=is_direct)
+        return VllmClient(
+            url,
+            key,
+            options.connections,
+            options.version,
+            is_direct=is_direct,
+            processor=options.processor,
+        )
+
+
+def _saved_budget(server: ServerSettings) -> int | None:
+    """An adapter may have been saved with a pixel budget, which its base model lacks."""
+    if not (server.processor and (changed := server.processor.changed_settings)):
+        return None
+    most = server.processor.settings.cost()
+    return changed.get("max_pixels") or (most.pixels if most else None)

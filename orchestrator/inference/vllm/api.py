@@ -22,6 +22,11 @@ from orchestrator.runtime.http import NO_RETRIES, HttpClient, HttpError, RetryRu
 HEALTH_TIMEOUT_S = 30.0
 CONTROL_CONNECTIONS = 4
 
+COMPLETIONS, GENERATE = "/v1/completions", "/inference/v1/generate"
+UPLOAD, IMAGE_NOT_FOUND = "/images", "image_not_found"
+"""A route of `rlrun serve`, and its error code for an image that it does not have."""
+_CACHE_MISS = "Cache miss for image"
+
 _RETRY_BROKEN_CONNECTION = RetryRule(lambda error: error.kind == "broken", times=1)
 
 _TOKEN_COUNTS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\b.*$", re.MULTILINE)
@@ -38,6 +43,10 @@ class NoRouteError(RunError):
     """The server was started without this endpoint."""
 
 
+class MissingImageError(RunError):
+    """The server lacks an image that the request named by its hash."""
+
+
 class VllmApi:
     def __init__(
         self, url: str, key: str, connections: int, timeout_s: float, is_direct: bool = False
@@ -50,20 +59,18 @@ class VllmApi:
         self._timeout_s = timeout_s
         self.url = self._control.url
 
-    async def complete(self, body: object) -> Any:
+    async def complete(self, body: object, path: str = COMPLETIONS) -> Any:
         try:
             return await self._sampling.request(
                 "POST",
-                "/v1/completions",
+                path,
                 body,
                 timeout_s=self._timeout_s,
                 retries=_RETRY_BROKEN_CONNECTION,
             )
         except HttpError as error:
             # Chain the server's own message, by which an out-of-memory error is recognized.
-            raise await self._explained(error, "/v1/completions") from RuntimeError(
-                error.server_message
-            )
+            raise await self._explained(error, path) from RuntimeError(error.server_message)
 
     async def get(self, path: str, field: str) -> Any:
         reply = await self._call("GET", path, None, HEALTH_TIMEOUT_S, _RETRY_BROKEN_CONNECTION)
@@ -134,14 +141,18 @@ class VllmApi:
         message = f"the sampling server failed: {error}" + (
             f": {error.server_message}" if error.server_message else ""
         )
+        if error.code == IMAGE_NOT_FOUND or _CACHE_MISS in error.server_message:
+            return MissingImageError(message)
         if error.kind in ("unreachable", "timeout", "broken") or error.status == 503:
             return ServerGoneError(message)
         # The requests under way when vLLM's engine dies get a plain 500.
         if error.status >= 500 and not await self.is_alive():
             return ServerGoneError(message)
+        if path == GENERATE and error.status in (403, 404):
+            return RunError(f"{message}; for images, vLLM must be started with --enable-scale-out")
         if error.status in (401, 403):
             return RunError(f"{message}; name its key's variable in topology.api_key_env")
-        if error.status == 404 and not (error.server_message and path == "/v1/completions"):
+        if error.status == 404 and not (error.server_message and path == COMPLETIONS):
             fix = "check topology.url" if path.startswith("/v1/") else _DEV_SETTINGS
             return NoRouteError(f"{message}; {_LORA_SETTINGS if 'lora' in path else fix}")
         return RunError(message)
@@ -207,6 +218,31 @@ def completion_request(
         "frequency_penalty": 0.0,
         "watermarking": False,
     }
+
+
+def generate_request(
+    completion: dict[str, Any], token_ids: list[int], content_parts: list[dict[str, str]]
+) -> dict[str, Any]:
+    """Rewrites a `completion_request` for the route that takes images."""
+    outer = ("model", "cache_salt", "return_token_ids", "return_weight_versions")
+    sampling = {key: each for key, each in completion.items() if key not in (*outer, "prompt")}
+    return {key: completion[key] for key in outer} | {
+        "token_ids": token_ids,
+        "content_parts": content_parts,
+        "sampling_params": sampling,
+    }
+
+
+def as_completion(reply: Any) -> Any:
+    """Rewrites a reply of that route. `read_sample` names any field that it lacks."""
+    match reply:
+        case {"choices": [{"logprobs": {"content": [*tokens]}} as choice]}:
+            values = [each.get("logprob") if isinstance(each, dict) else None for each in tokens]
+            moved = {"prompt_token_ids": reply.get("prompt_token_ids")}
+            return reply | {
+                "choices": [{**choice, **moved, "logprobs": {"token_logprobs": values}}]
+            }
+    return reply
 
 
 def was_aborted(reply: Any) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +22,10 @@ from orchestrator.inference.vllm.api import (
     read_sample,
     was_aborted,
 )
+from orchestrator.inference.vllm.banned_tokens import sample_without
+from orchestrator.inference.vllm.images import ImagesByUpload, ImageSender, ImagesInRequest
 from orchestrator.inference.vllm.probes import check_adapter, check_logprobs
+from orchestrator.models.vision.processor import Processor
 from orchestrator.records import ModelInput
 from orchestrator.store.layout import is_adapter_folder
 
@@ -51,14 +54,19 @@ class VllmClient:
         timeout_s: float = CALL_TIMEOUT_S,
         is_direct: bool = False,
         probe_folder: Path | None = None,
+        processor: Processor | None = None,
     ) -> None:
         """`version` is that of the weights that the server started with. Given a `probe_folder`
-        that the server can read, it checks that the server applies the first adapter."""
+        that the server can read, it checks that the server applies the first adapter. The
+        `processor` is that of a model that sees."""
         self._api = VllmApi(url, key, connections, timeout_s, is_direct)
         self.url, self.name, self.max_model_len = self._api.url, "", sys.maxsize
         self.has_known_weights = True
         self._served = ServedVersion("", None, version)
         self._probe_folder = probe_folder
+        self._images: ImageSender = ImagesInRequest(self._api, processor)
+        self._banned = processor.token_ids if processor else frozenset()
+        self._has_image_features = False
         self._adapters: set[str] = set()
         self._has_had_adapter = False
         self._labels: list[str] = []
@@ -76,6 +84,8 @@ class VllmClient:
                 raise RunError(f"{self.url} lists no model; is it a vLLM server?")
         if isinstance(length := card.get("max_model_len"), int):
             self.max_model_len = length
+        if card.get("owned_by") == "rlrun":  # its engine bans the vision tokens by itself
+            self._images, self._banned = ImagesByUpload(self._api), frozenset()
         if was_halted := await self._api.is_halted():  # a deep sleep discards the weights
             await self._wake_server()
         self.has_known_weights = not (was_halted or await _was_reloaded(self._api))
@@ -103,16 +113,18 @@ class VllmClient:
         hints: Mapping[str, Any] | None = None,
     ) -> Sample:
         """`hints` are added to the request. `on_token` is called once the reply is complete."""
-        prompt_ids = prompt.text_token_ids("the vLLM client")
-        if len(prompt_ids) + params.max_new_tokens > self.max_model_len:
+        if len(prompt) + params.max_new_tokens > self.max_model_len:
             raise RunError(
-                f"a prompt of {len(prompt_ids)} tokens and a reply of {params.max_new_tokens} "
+                f"a prompt of {len(prompt)} tokens and a reply of {params.max_new_tokens} "
                 f"don't fit the context of {self.url}, which is {self.max_model_len}; lower "
                 "rollout.max_total_tokens to that, or give the server more memory, and if you "
                 "started it, a larger --max-model-len"
             )
         async with self._slots:  # taken before the gate, so that an update need not wait for it
-            sample = await self._sample(prompt_ids, params, hints or {})
+            if banned := self._banned - params.stop_token_ids:
+                sample = await sample_without(banned, self._sample, prompt, params)
+            else:
+                sample = await self._sample(prompt, params, hints or {})
         await self._unload_unused()
         if on_token:
             for token in sample.token_ids:
@@ -178,8 +190,9 @@ class VllmClient:
         await self._api.close()
 
     async def _sample(
-        self, prompt: Sequence[int], params: SamplingParams, hints: Mapping[str, Any]
+        self, prompt: ModelInput, params: SamplingParams, fields: Mapping[str, Any]
     ) -> Sample:
+        ids = prompt.token_ids
         for _ in range(MAX_ABORTS):
             await self._gate.wait()
             if self._is_closed:
@@ -187,11 +200,15 @@ class VllmClient:
             self._require_known_weights()
             served, earlier_labels = self._served, len(self._labels)
             with self._gate.using(served.model):
-                request = completion_request(served, prompt, params)
-                reply = await self._api.complete({**hints, **request})
+                request = {**fields, **completion_request(served, ids, params)}
+                if prompt.images:
+                    self._has_image_features = isinstance(self._images, ImagesInRequest)
+                    reply = await self._images.complete(request, prompt)
+                else:
+                    reply = await self._api.complete(request)
             self._require_known_weights()  # an update may have failed in the middle of the reply
             if not was_aborted(reply):
-                return read_sample(reply, served, prompt, params, self._labels[earlier_labels:])
+                return read_sample(reply, served, ids, params, self._labels[earlier_labels:])
         raise ServerGoneError(f"{self.url} aborted a request {MAX_ABORTS} times")
 
     def _require_known_weights(self) -> None:
@@ -217,7 +234,9 @@ class VllmClient:
     async def _reload(self, folder: Path, version: int) -> None:
         """Pauses the server for as long as it takes to replace its full weights."""
         self._gate.close()
-        if self._adapters:  # a reload makes the server forget them
+        # A reload makes the server forget its adapters. vLLM's workers also forget their images'
+        # features, and only a pause that clears the caches tells its scheduler so.
+        if self._adapters or self._has_image_features:
             await self._gate.drain()
         is_idle = self._gate.is_empty
         try:

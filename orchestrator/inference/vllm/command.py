@@ -48,6 +48,7 @@ _SET_BY = {
     "model.revision": "revision",
     "model.dtype": "dtype lora_dtype",
     "model.lora": "enable_lora max_lora_rank lora_modules lora_target_modules",
+    "model.max_pixels": "mm_processor_kwargs",
     "rollout.max_staleness": "max_loras max_cpu_loras",
     "rollout.max_total_tokens": "max_model_len",
     "topology.type": "enable_sleep_mode",
@@ -61,7 +62,7 @@ _REASONS = {
         ssl_certfile distributed_executor_backend runner convert""",
     "would make the sampler's model differ from the trainer's": """
         quantization quantization_config kv_cache_dtype load_format hf_overrides hf_config_path
-        disable_sliding_window kv_sharing_fast_prefill kv_transfer_config""",
+        disable_sliding_window kv_sharing_fast_prefill kv_transfer_config mm_encoder_attn_dtype""",
     "would change the samples, or the logprobs that are trained on": """
         logprobs_mode generation_config override_generation_config logits_processors
         masked_token_ids watermark_config speculative_config spec_method spec_model spec_tokens
@@ -119,6 +120,12 @@ def server_options(settings: Settings, server: ServerSettings) -> dict[str, Json
         own["distributed_executor_backend"] = "mp"
     if server.gpu_count and server.shares_gpus:
         own["enable_sleep_mode"] = True
+    if server.processor:
+        own["enable_scale_out"] = True  # the route that takes token ids with images
+        if not any(name.startswith("limit_mm") for name in given):
+            defaults["limit_mm_per_prompt"] = {"video": 0}  # it would keep memory for the largest
+        if budget := server.processor.changed_settings:
+            own["mm_processor_kwargs"] = budget
     return defaults | given | own | _lora(settings, server)
 
 

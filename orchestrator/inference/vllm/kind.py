@@ -85,6 +85,12 @@ class VllmEngineKind(ServerKind):
         if lora.modules_to_save:
             message = f"vLLM loads no adapter that replaces whole layers; remove it, {OTHER_ENGINE}"
             yield context.error("model.lora.modules_to_save", message, ENGINE)
+        if model.train_vision and context.trains:
+            message = (
+                "vLLM would leave out an adapter's layers in the vision tower; remove this or "
+                f"model.lora, {OTHER_ENGINE}"
+            )
+            yield context.error("model.train_vision", message, ENGINE, "model.lora")
         on_gpus = compute.gpu_count or (compute.gpu_type and compute.gpu_count is None)
         if model.dtype == "float32" and on_gpus:
             message = f'on a GPU, vLLM has no LoRA in float32; choose "bfloat16", {OTHER_ENGINE}'
@@ -134,6 +140,7 @@ class VllmEngineKind(ServerKind):
             options.version,
             is_direct=is_direct,
             probe_folder=options.probe_folder,
+            processor=options.processor,
         )
 
     def can_sleep(self, on_gpus: bool) -> bool:

@@ -72,6 +72,10 @@ class Processor:
         """What a chat template writes for an image, and the processor expands."""
         return str(self._own.image_token)
 
+    @property
+    def tokenizer(self) -> Any:
+        return self._own.tokenizer
+
     def expansion(self, image: Image) -> str:
         """The text that takes the place of `image_token`."""
         return self._expansion(image).text

@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from orchestrator.data.messages import Tool, link_results_to_calls
+from orchestrator.images.messages import with_pieces
 from orchestrator.inference.engine import SamplingParams
 from orchestrator.openai_api.types import WireModel
-from orchestrator.records import Message
+from orchestrator.records import Image, Message
 from orchestrator.rollout.chat_model import ChatRequest, Reply
 from orchestrator.serving.http_server import ApiError, Json, invalid_value, unsupported_parameter
 from orchestrator.serving.jobs import Writer
@@ -140,11 +141,16 @@ class Draft:
     """A message that a client has sent in several parts."""
 
     role: str
-    texts: list[str] = field(default_factory=list)
+    content: list[str | Image] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     answers: str | None = None
     """For a tool's result, the id of the call."""
+
+    def add(self, *content: str | Image) -> None:
+        """Adds the content of one of the client's messages."""
+        if new := [each for each in content if each != ""]:
+            self.content += ["\n\n", *new] if self.content and self.role != "assistant" else new
 
     def add_call(self, call_id: str, name: str, arguments: Json) -> None:
         function = {"name": name, "arguments": arguments}
@@ -152,8 +158,7 @@ class Draft:
 
     @property
     def message(self) -> Message:
-        between = "" if self.role == "assistant" else "\n\n"
-        message: Message = {"role": self.role, "content": between.join(filter(None, self.texts))}
+        message = with_pieces({"role": self.role}, self.content)
         if (thinking := "\n".join(self.thoughts)).strip():
             message["reasoning_content"] = thinking
         if self.calls:
@@ -173,8 +178,8 @@ class Drafts(list[Draft]):
             self.append(Draft(role))
         return self[-1]
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self.append(Draft("tool", [text], answers=call_id))
+    def add_result(self, call_id: str, content: list[str | Image]) -> None:
+        self.append(Draft("tool", content, answers=call_id))
 
     @property
     def messages(self) -> list[Message]:

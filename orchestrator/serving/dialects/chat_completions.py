@@ -8,8 +8,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from orchestrator.data.messages import MessageError, read_messages, read_tools
+from orchestrator.data.messages import MessageError, read_messages, read_pieces, read_tools
+from orchestrator.images.messages import with_pieces
+from orchestrator.images.values import is_image_part
 from orchestrator.openai_api.types import Usage, WireModel, to_wire_message
+from orchestrator.records import Message
 from orchestrator.rollout.chat_model import ChatRequest, Reply
 from orchestrator.serving.dialects.base import (
     NO_LIMIT,
@@ -73,6 +76,7 @@ class _Message(WireModel):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = ""
+    images: Any = None
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: Any = None
@@ -172,9 +176,21 @@ def _chat(body: _Body) -> ChatRequest:
         if error.path.endswith(".type"):
             raise unsupported_parameter(error.path, error.reason) from None
         raise
-    messages = read_messages([each.model_dump(exclude_none=True) for each in body.messages], tools)
+    given = [_fields(each, f"messages.{number}") for number, each in enumerate(body.messages)]
+    messages = read_messages(given, tools)
     sampling = body.sampling(min(body.max_tokens, body.max_completion_tokens), body.stop)
     return ChatRequest(messages, sampling, tools, parallel_tool_calls=body.parallel_tool_calls)
+
+
+def _fields(message: _Message, path: str) -> Message:
+    """A tool's result that is not a list of parts is shown as JSON, which an image must not be."""
+    fields = {key: value for key, value in message if value is not None}
+    parts = message.content if isinstance(message.content, list) else [message.content]
+    if message.role == "tool" and any(map(is_image_part, parts)):
+        return with_pieces(
+            fields, read_pieces([*(message.images or ()), *parts], f"{path}.content")[0]
+        )
+    return fields
 
 
 def _with_choice(chat: ChatRequest, tool_choice: Any) -> ChatRequest:

@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from orchestrator.data.messages import Tool, read_content
+from orchestrator.data.messages import Tool, read_content, read_pieces
 from orchestrator.inference.engine import ReplyError
 from orchestrator.openai_api.types import WireModel
+from orchestrator.records import Image
 from orchestrator.redaction import redact
 from orchestrator.rollout.chat_model import ChatRequest, Reply
 from orchestrator.serving.dialects.base import (
@@ -223,8 +224,9 @@ class MessagesExchange(Exchange):
             yield self._delta({"type": "input_json_delta", "partial_json": text})
             yield self._block_event("stop")
         if self._thread:
-            kept = self._thread.model_dump()
-            kept["messages"].append({"role": "assistant", "content": self._blocks})
+            kept = self._thread.model_dump(exclude={"messages"})  # which would take images apart
+            own = {"role": "assistant", "content": self._blocks}
+            kept["messages"] = [*map(dict, self._thread.messages), own]
             self._served.responses.put(f"thread {self._id}", kept)
 
     def _open_block(self, block: Json) -> str:
@@ -279,14 +281,14 @@ def _continued(body: _Body, store: ResponseStore) -> _Conversation:
     if (kept := store.get(f"thread {name}")) is None:
         reason = f"no thread that is kept here has the message `{name:.100}`"
         raise ApiError(404, reason, THREAD_NOT_FOUND, "thread.previous_message_id")
-    limit_recalled(len(kept))
-    return _Conversation.model_validate(json.loads(kept))
+    limit_recalled(kept.size)
+    return _Conversation.model_validate(kept.value)
 
 
 def _chat(body: _Body, earlier: _Conversation) -> ChatRequest:
     drafts, choice = Drafts(), body.tool_choice
     if system := BILLING_LINE.sub("", read_content(earlier.system, "system")[0]):
-        drafts.turn("system").texts.append(system)
+        drafts.turn("system").add(system)
     for number, message in enumerate(earlier.messages + body.messages, -len(earlier.messages)):
         read = _read_reply if message.role == "assistant" else _read_input
         read(drafts, message, f"messages.{number}.content")
@@ -317,31 +319,33 @@ def _read_reply(drafts: Drafts, message: _Message, path: str) -> None:
             case {"type": "tool_use", "id": str(call), "name": str(name), "input": dict(given)}:
                 reply.add_call(call, name, given)
             case _:
-                reply.texts.append(_text(block, f"{path}.{number}"))
+                reply.add(_text(block, f"{path}.{number}"))
 
 
 def _read_input(drafts: Drafts, message: _Message, path: str) -> None:
     """Results come first, since templates expect them straight after the calls."""
-    texts = []
+    parts: list[str | Image] = []
     for number, block in enumerate(message.content):
         match block:
             case {"type": "tool_result", "tool_use_id": str(call)}:
                 where = f"{path}.{number}.content"
-                drafts.add_result(call, read_content(block.get("content") or "", where)[0])
+                drafts.add_result(call, read_pieces(block.get("content") or "", where)[0])
+            case {"type": "image", "image": Image() as image}:
+                parts.append(image)
             case _:
-                texts.append(_text(block, f"{path}.{number}"))
-    if texts or (message.role == "user" and not message.content):
-        drafts.turn(message.role).texts.append("\n".join(texts))
+                parts.append(_text(block, f"{path}.{number}"))
+    if parts or (message.role == "user" and not message.content):
+        drafts.turn(message.role).add(*read_pieces(parts)[0])
 
 
 def _text(block: Json, path: str) -> str:
     match block:
         case {"type": "text", "text": str(text)}:
             return text
-        case {"type": "text" | "thinking" | "tool_use" | "tool_result" as kind}:
+        case {"type": "text" | "image" | "thinking" | "tool_use" | "tool_result" as kind}:
             raise invalid_value(path, f"this `{kind}` block lacks a field, or has the wrong role")
     kind = block.get("type")
-    reason = f"a block of type `{kind!s:.40}` is not supported; models are given text only"
+    reason = f"a block of type `{kind!s:.40}` is not supported; only text and images are"
     raise invalid_value(path, reason)
 
 

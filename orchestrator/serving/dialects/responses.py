@@ -9,9 +9,10 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from orchestrator.data.messages import Tool, as_object, read_content
+from orchestrator.data.messages import Tool, as_object, read_content, read_pieces
+from orchestrator.images.values import is_image_part
 from orchestrator.openai_api.types import WireModel
-from orchestrator.records import ToolCall
+from orchestrator.records import Image, ToolCall
 from orchestrator.rollout.chat_model import ChatRequest
 from orchestrator.serving.dialects.base import (
     NO_LIMIT,
@@ -282,7 +283,7 @@ def token_count(tokens: int) -> Json:
 def stored_response(store: ResponseStore, name: str) -> Json:
     if (kept := store.get(f"response {name}")) is None:
         raise ApiError(404, f"the response `{name:.100}` {NOT_KEPT}", "not_found")
-    response: Json = json.loads(kept)["response"]
+    response: Json = kept.value["response"]
     return response
 
 
@@ -301,8 +302,8 @@ def _all_items(body: _Body, store: ResponseStore) -> Iterator[tuple[Json, str]]:
         nonlocal size
         if (kept := store.get(f"{kind} {name}")) is None:
             raise ApiError(400, f"the {kind} `{name:.100}` {NOT_KEPT}", code, path)
-        limit_recalled(size := size + len(kept))
-        return json.loads(kept)
+        limit_recalled(size := size + kept.size)
+        return kept.value
 
     if name := body.previous_response_id:
         path = "previous_response_id"
@@ -319,7 +320,7 @@ def _all_items(body: _Body, store: ResponseStore) -> Iterator[tuple[Json, str]]:
 def _read_items(instructions: str, items: list[tuple[Json, str]]) -> Drafts:
     drafts = Drafts()
     if instructions:
-        drafts.turn("system").texts.append(instructions)
+        drafts.turn("system").add(instructions)
     for item, path in items:
         _read_item(drafts, {"type": "message"} | _without_nulls(item), path)
     if not drafts:
@@ -330,10 +331,10 @@ def _read_items(instructions: str, items: list[tuple[Json, str]]) -> Drafts:
 def _read_item(drafts: Drafts, item: Json, path: str) -> None:
     match item:
         case {"type": "message", "role": "assistant"}:
-            _reply_for(drafts, "text").texts += _texts(item, "content", path)
+            _reply_for(drafts, "text").add(*_texts(item, "content", path))
         case {"type": "message", "role": "user" | "system" | "developer" as role}:
-            text = "\n".join(_texts(item, "content", path))
-            drafts.turn("user" if role == "user" else "system").texts.append(text)
+            content = _content(item, "content", path)
+            drafts.turn("user" if role == "user" else "system").add(*content)
         case {"type": "reasoning"}:
             if thoughts := _texts(item, "content" if item.get("content") else "summary", path):
                 _reply_for(drafts, "thinking").thoughts += thoughts
@@ -343,7 +344,7 @@ def _read_item(drafts: Drafts, item: Json, path: str) -> None:
         case {"type": "custom_tool_call", "call_id": str(call), "name": str(), "input": str(text)}:
             drafts.turn("assistant").add_call(call, _shown_name(item), {"input": text})
         case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(call)}:
-            drafts.add_result(call, "\n".join(_texts(item, "output", path)))
+            drafts.add_result(call, _content(item, "output", path))
         case {"type": "additional_tools"}:
             pass  # `_all_tools` reads these
         case {"type": "message"}:
@@ -361,9 +362,19 @@ def _read_item(drafts: Drafts, item: Json, path: str) -> None:
 def _reply_for(drafts: Drafts, kind: Kind) -> Draft:
     """The items of a reply are its thinking, one message and its calls. Any more begin another."""
     reply = drafts.turn("assistant")
-    if any(reply.texts) or (kind == "thinking" and reply.calls):
+    if reply.content or (kind == "thinking" and reply.calls):
         drafts.append(Draft("assistant"))
     return drafts[-1]
+
+
+def _content(item: Json, key: str, path: str) -> list[str | Image]:
+    given, where = item.get(key, []), f"{path}.{key}"
+    if isinstance(given, list):
+        given = [
+            part if is_image_part(part) else _part_text(part, f"{where}.{number}")
+            for number, part in enumerate(given)
+        ]
+    return read_pieces(given, where)[0]
 
 
 def _texts(item: Json, key: str, path: str) -> list[str]:
@@ -376,8 +387,10 @@ def _part_text(part: Any, path: str) -> str:
     match part:
         case str(text) | {"text": str(text)} | {"refusal": str(text)}:
             return text
+        case _ if is_image_part(part):
+            raise invalid_value(path, "an image cannot go here, where only text may")
         case {"type": str(kind)} if not kind.endswith("text"):
-            reason = f"a part of type `{kind:.40}` is not supported; models are given text only"
+            reason = f"a part of type `{kind:.40}` is not supported; only text and images are"
             raise invalid_value(path, reason)
     raise invalid_value(path, 'must be {"type": "input_text", "text": "..."}')
 

@@ -14,10 +14,14 @@ PARAMS = SamplingParams(3, 0.6, stop_token_ids=frozenset({STOP}), seed=5)
 
 
 class MockVllm(Loopback):
+    context = 8
+
     def __init__(self):
         super().__init__(self._route)
         self.adapters, self.label, self.weights, self.is_halted = {}, "default", "base", False
         self.sleeping = set()
+        self.replies = iter(())
+        """The ids of the next replies, if they are not the usual ones."""
         self.faults = {}
         """By path: a reply, or a function of the usual one."""
         self.flowing, self.arrived = threading.Event(), threading.Semaphore(0)
@@ -67,7 +71,11 @@ class MockVllm(Loopback):
             case "/v1/completions":
                 return self._completion(body)
             case "/v1/models":
-                return {"data": [{"id": n, "max_model_len": 8} for n in ("base", *self.adapters)]}
+                return {
+                    "data": [
+                        {"id": n, "max_model_len": self.context} for n in ("base", *self.adapters)
+                    ]
+                }
             case "/v1/load_lora_adapter":
                 self.adapters[body["lora_name"]] = body["lora_path"]
                 return b"Success: LoRA adapter added successfully."
@@ -100,12 +108,12 @@ class MockVllm(Loopback):
         if not self.flowing.is_set():
             self.arrived.release()
             self.flowing.wait(20)
-        ids = [40, STOP][: body["max_tokens"]]
+        ids = next(self.replies, [40, STOP])[: body["max_tokens"]]
         choice = {
             "prompt_token_ids": body["prompt"],
             "token_ids": ids,
             "logprobs": {"token_logprobs": [-0.5 * (body["temperature"] or 1)] * len(ids)},
-            "finish_reason": "stop" if STOP in ids else "length",
+            "finish_reason": "stop" if ids[-1] in body["stop_token_ids"] else "length",
             "weight_versions": [{"version": each} for each in (first_label, self.label)],
         }
         return {"model": body["model"], "choices": [choice]}

@@ -153,6 +153,8 @@ def test_a_missing_or_unsupported_vllm_is_named_with_its_install_command(program
         (["topology.vllm={'speculative_config.method'='ngram'}"], "would change the samples"),
         (["topology.vllm={quantization='fp8'}"], "differ from the trainer's"),
         (["topology.vllm={no_enable_lora=true}"], "set model.lora"),
+        (["topology.vllm={'mm_processor_kwargs.max_pixels'=9}"], "set model.max_pixels"),
+        (["model.lora={}", "model.train_vision=true"], "an adapter's layers in the vision tower"),
         (["topology.vllm={host='a'}"], "starts and reaches the server"),
         (["topology.vllm={hf_token='a'}"], "export HF_TOKEN"),
         (["topology.vllm={'port=1 x'=true}"], "is not an option"),
