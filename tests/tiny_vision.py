@@ -66,6 +66,12 @@ SHAPES = {
     "qwen3_5": (HYBRID, QWEN_LATER | {"num_position_embeddings": 16}, "Qwen3VLProcessor"),
     "gemma3": (WINDOWED, SIGLIP, "Gemma3Processor"),
 }  # fmt: skip
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+MIXTURES = {
+    f"{dense}_moe": (SHAPES[dense][0] | EXPERTS | more, *SHAPES[dense][1:])
+    for dense, more in (("qwen3_vl", {}), ("qwen3_5", {"shared_expert_intermediate_size": 16}))
+}
+SHAPES |= MIXTURES
 IMAGE_SETTINGS = {
     "smol": {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}},
     "qwen": {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2, "min_pixels": 128, "max_pixels": 1024},

@@ -10,6 +10,7 @@ tempered student to the tempered teacher, and at any T it vanishes where the two
 import math
 import time
 from abc import ABC, abstractmethod
+from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,8 +21,9 @@ from typing import Any, NamedTuple
 from orchestrator.algorithms.advantage_source import Advantages, AdvantageSource, StepBatch
 from orchestrator.errors import InputError, RunError
 from orchestrator.models.source import ModelSource
+from orchestrator.models.vision.processor import load_processor
 from orchestrator.openai_api.client import ConfigKeys, Endpoint, EndpointError, OpenAIClient
-from orchestrator.records import Rollout, Segment
+from orchestrator.records import Image, ImageSpan, Rollout, Segment
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.runtime.retries import retry
@@ -43,6 +45,10 @@ EXCHANGE = [{"role": "user", "content": "Say hello, and nothing else."}], "Hello
 SURE_END = 0.8
 """A special token with this probability after that reply is taken to end the teacher's turn."""
 SAME_VOCABULARY = "distillation needs the same token ids, so choose a teacher of the same family"
+SERVER_IS_BLIND = (
+    "a teacher on a server cannot be shown images, since the completions API takes only tokens; "
+    "name a model that the run loads"
+)
 
 
 class Teacher(ABC):
@@ -70,10 +76,17 @@ class Teacher(ABC):
 
     def _readable(self, segment: Segment) -> Segment:
         is_known = [token < self._vocabulary_size for token in segment.response_token_ids]
+        unknown = [n for n, token in enumerate(segment.token_ids) if token >= self._vocabulary_size]
+
+        def moved(span: ImageSpan) -> ImageSpan:
+            shift = bisect(unknown, span.start)
+            return ImageSpan(span.image, span.start - shift, span.stop - shift)
+
         return Segment(
             [token for token in segment.prompt_token_ids if token < self._vocabulary_size],
             [*compress(segment.response_token_ids, is_known)],
             [*compress(segment.loss_mask, is_known)],
+            images=[*map(moved, segment.images)],
         )
 
 
@@ -133,7 +146,10 @@ class LocalTeacher(Teacher):
         self._trainer = trainer
 
     async def _score(self, segments: list[Segment]) -> list[list[float]]:
-        outputs = await self._trainer.forward([Datum.from_segments([each]) for each in segments])
+        try:
+            outputs = await self._trainer.forward([Datum.from_segments([s]) for s in segments])
+        except InputError as error:
+            raise InputError(f"the teacher cannot score the student's replies: {error}") from None
         return [output.logprobs for output in outputs]
 
 
@@ -150,6 +166,18 @@ def check_local_teacher(teacher: ModelSource, student: Renderer, student_rows: i
             f"{counted(len(ours), 'id')} differ); {SAME_VOCABULARY}"
         )
     _check_end(renderer.format.answer_end or renderer.decode(renderer.default_ending), student)
+
+
+def check_teacher_sees(teacher: ModelSource, student: Renderer, image: Image) -> None:
+    """Raises `InputError` unless the two models' processors give the image the same tokens."""
+    if not (theirs := load_processor(teacher)):
+        raise InputError("cannot read images, and the prompts have some; choose one that sees")
+    if (ours := student.processor) and theirs.expansion_ids(image) != ours.expansion_ids(image):
+        raise InputError(
+            f"has another processor: an image is {theirs.token_count(image):,} tokens to it, and "
+            f"{ours.token_count(image):,} to the student; set model.max_pixels, which applies to "
+            "both, or choose a teacher with the student's processor"
+        )
 
 
 class _Echo(NamedTuple):
@@ -220,6 +248,9 @@ class ServerTeacher(Teacher):
         await self._client.close()
 
     async def _score(self, segments: list[Segment]) -> list[list[float]]:
+        if any(each.images for each in segments):
+            raise InputError(SERVER_IS_BLIND)
+
         async def score(segment: Segment) -> list[float]:
             echo = await self._echo(segment.token_ids, self._outage_timeout_s)
             of_response = echo.logprobs[len(segment.prompt_token_ids) - 1 :]

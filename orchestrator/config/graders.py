@@ -76,6 +76,11 @@ class GraderConfig(Kind):
         return False
 
     @property
+    def why_no_images(self) -> str | None:
+        """The reason, if it would misjudge the reply to a prompt that has an image."""
+        return None
+
+    @property
     def local_model(self) -> LocalModel | None:
         """The model that it runs, which is then planned, and downloaded for SLURM."""
         return None

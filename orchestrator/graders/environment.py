@@ -33,6 +33,11 @@ class EnvironmentGraders:
         self._environment, self._graders = environment, WeightedGraders(config.graders, sandboxes)
         self._names = {each.name or each.kind for each in config.graders}
         self._prompts = PromptBuilder(*config.prompt_templates, config.may_continue_replies)
+        self.refusing_images = {
+            each.name or each.kind: each.why_no_images
+            for each in config.graders
+            if each.why_no_images
+        }
         self.has_own_reward = config.has_own_reward
         self.grades_groups = self._graders.grades_groups
         self.has_relative = any(each.is_relative for each in config.graders)

@@ -15,6 +15,7 @@ from orchestrator.errors import InputError, RunError, describe_error, did_you_me
 from orchestrator.graders.base import BatchGrader, TaskAttempt
 from orchestrator.graders.local_models import LocalModels, models_of_job
 from orchestrator.heartbeat import beat
+from orchestrator.images.messages import images_in
 from orchestrator.models.support import why_not_classifier
 from orchestrator.records import Attempt, Grade, Task
 
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
     from orchestrator.sandbox.pool import SandboxPool
 
 EMPTY = "the reply is empty"
+NO_IMAGES = (
+    'a reward model cannot read images; set `input = "reply"` to score the reply alone, or use a '
+    "`judge`"
+)
 REPLIES_AT_ONCE = 1024
 """The more replies are sorted by length together, the less padding their passes have."""
 
@@ -61,6 +66,10 @@ class RewardModelGraderConfig(GraderConfig):
     @property
     def local_model(self) -> LocalModel:
         return LocalModel(self.model, self.revision, self.dtype, self.device, self.batch_tokens)
+
+    @property
+    def why_no_images(self) -> str | None:
+        return None if self.input == "reply" else NO_IMAGES
 
     def check(self, context: CheckContext) -> Iterator[Issue]:
         if self.revision and not self.local_model.is_on_hub:
@@ -167,6 +176,10 @@ class _Scorer:
         """The tokens, and how much of the prompt they lack. A reply that cannot be read fails."""
         messages = attempt.messages or [{"role": "assistant", "content": attempt.completion}]
         prompt, reply = messages[: attempt.prompt_length], messages[attempt.prompt_length :]
+        if images_in(reply):
+            raise RunError("a reward model cannot read the images of observations; use a `judge`")
+        if images_in(prompt) and self._encoder.form != "reply":
+            raise RunError(NO_IMAGES)
         if not prompt and self._encoder.form in ("conversation", "pair"):
             raise RunError(
                 "the reward model reads the prompt, and this row has none; give it the prompt's "

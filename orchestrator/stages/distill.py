@@ -288,13 +288,15 @@ class DistillStage(RlStage):
     ) -> Iterator[Issue]:
         if not context.trains or not isinstance(self.teacher, LocalTeacherConfig):
             return
-        from orchestrator.algorithms.distillation import check_local_teacher
+        from orchestrator.algorithms.distillation import check_local_teacher, check_teacher_sees
         from orchestrator.models.loading import load_meta_model
 
         weights = _weights(self.teacher, resources.initial_weights(job))
         try:
             load_meta_model(weights)
             check_local_teacher(weights, resources.renderer, resources.vocabulary_size)
+            if resources.prompt_image:
+                check_teacher_sees(weights, resources.renderer, resources.prompt_image)
             _check_context(resources, weights.context_length())
         except InputError as error:
             yield context.error(".teacher", str(error))
@@ -308,7 +310,11 @@ class DistillStage(RlStage):
     ) -> AsyncIterator[Issue]:
         if not context.trains or not isinstance(self.teacher, ServerTeacherConfig):
             return
+        from orchestrator.algorithms.distillation import SERVER_IS_BLIND
+
         try:
+            if resources.prompt_image:
+                raise InputError(SERVER_IS_BLIND)
             server = self.teacher.connect(resources)
             name, length = await server.identify()
             await server.check(length)
@@ -348,7 +354,7 @@ def _weights(teacher: LocalTeacherConfig, policy: "ModelSource") -> "ModelSource
 
     if policy.adapted and Path(teacher.model).parent == Path(policy.location).parent:
         return replace(policy, location=teacher.model)
-    return ModelSource(teacher.model, teacher.revision)
+    return ModelSource(teacher.model, teacher.revision, max_pixels=policy.max_pixels)
 
 
 def _pin(resources: "Resources", key: str, value: str | None) -> None:

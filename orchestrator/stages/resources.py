@@ -11,7 +11,7 @@ from __future__ import annotations
 import heapq
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from datetime import datetime
 from functools import cached_property, partial
@@ -45,7 +45,7 @@ from orchestrator.planning.inputs import named_gpu
 from orchestrator.planning.placement import samples_in_driver, trains_in_driver
 from orchestrator.planning.plan import Job, Plan
 from orchestrator.progress import Progress
-from orchestrator.records import Rollout
+from orchestrator.records import Image, Rollout
 from orchestrator.rollout.chat_model import ChatModel, Reply
 from orchestrator.rollout.chat_templates import Renderer, load_renderer
 from orchestrator.rollout.episode import EpisodeLimits, EpisodeRequest, EpisodeResult
@@ -120,6 +120,9 @@ class RunResources:
 
     async def __aexit__(self, *_: object) -> None:
         await self._exit_stack.aclose()
+
+    def call_at_end(self, callback: Callable[[], None]) -> None:
+        self._exit_stack.callback(callback)
 
     def close_at_end(self, resource: _Opened) -> _Opened:
         self._exit_stack.push_async_callback(resource.close)
@@ -259,6 +262,8 @@ class Resources:
         """The tokens of the longest prompt that preflight has seen, and of its longest reply."""
         self.has_tools = False
         """Whether a prompt that preflight has seen offers tools."""
+        self.prompt_image: Image | None = None
+        """One of the images in the prompts that preflight has seen."""
         self.has_unseen_prompts = False
         """Whether a harness writes its own prompts, which may offer tools."""
         self._row_dataset: RowDataset | None = None
@@ -311,7 +316,9 @@ class Resources:
     def device(self) -> torch.device:
         """The device of this process, which is the CPU if the model is in other processes."""
         from orchestrator.models.device import CPU, apple_gpu, choose_device
+        from orchestrator.models.vision.features import forget_features
 
+        self.run.call_at_end(forget_features)
         compute = self.settings.compute
         if samples_in_driver(self.settings) and (gpu := apple_gpu(compute)):
             return gpu

@@ -23,7 +23,7 @@ from orchestrator.graders.environment import EnvironmentGraders
 from orchestrator.heartbeat import beat
 from orchestrator.images.messages import images_in
 from orchestrator.planning.plan import Job
-from orchestrator.records import Task
+from orchestrator.records import Image, Task
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.rollout.episode import EpisodeLimits
 from orchestrator.rollout.reply_writing import render_prompt
@@ -116,6 +116,8 @@ class TaskChecker:
         self._checked_sets: set[str] = set()
         self._longest_prompts: dict[int, int] = defaultdict(int)
         """In tokens, by the environment's `id`."""
+        self._images: dict[int, Image] = {}
+        """One from each environment's prompts."""
 
     async def check(self, job: Job, resources: Resources) -> None:
         if not self._has_cluster and not all(map(_builds_anywhere, resources.settings.environment)):
@@ -159,6 +161,7 @@ class TaskChecker:
     def _record_first_turn(
         self, resources: Resources, environment: Environment, limits: EpisodeLimits
     ) -> None:
+        resources.prompt_image = resources.prompt_image or self._images.get(id(environment))
         if prompt := self._longest_prompts[id(environment)]:
             turn = min(prompt + limits.sampling.max_new_tokens, limits.max_total_tokens)
             resources.longest_first_turn = max(resources.longest_first_turn, turn)
@@ -177,9 +180,14 @@ class TaskChecker:
             return set()  # stages often share their tasks
         self._checked.add(identity)
         prompt_limits, unreadable = _prompt_limits(resources, limits), set[int]()
+        blind = environment.graders.refusing_images if environment.graders else {}
 
         def check_prompt(observation: InitialObservation, task: Task) -> None:
             resources.has_tools |= bool(observation.tools)
+            if images := images_in(observation.messages):
+                self._images[id(environment)] = images[0]
+                for name, reason in blind.items():
+                    raise InputError(f"{task.origin}: grader `{name}`: {reason}")
             if prompt_limits:
                 length, key = prompt_limits.check(observation, task), id(environment)
                 self._longest_prompts[key] = max(self._longest_prompts[key], length)

@@ -13,7 +13,7 @@ from orchestrator.errors import InputError
 from orchestrator.plugins import load_function
 from orchestrator.records import Grade, Group
 from orchestrator.training.trainer import Trainer
-from tests import published, ranks, tiny
+from tests import image_episodes, published, ranks, tiny
 from tests.inference import unlisted
 from tests.trainers import GROUP_PRESETS, data_of
 
@@ -159,6 +159,37 @@ def test_sharded_layers_take_a_tree(two, tmp_path, batch, family):
     assert_same_update(two, setup, batch)
     for each in (setup, ranks.setup(model, settings=BFLOAT16)):
         assert two.call(ranks.shares_prefixes, each) is True
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "options"),
+    [
+        ("idefics3", {"train_vision": True}, {}),
+        pytest.param("idefics3", {}, {}, marks=soak),
+        pytest.param("idefics3", {"train_vision": True, **LORA}, WHOLE, marks=soak),
+        pytest.param("qwen3_vl", {"train_vision": True}, WHOLE, marks=soak),
+        pytest.param("qwen3_vl", {"train_vision": True, **LORA}, {}, marks=soak),
+        pytest.param("gemma3", {"train_vision": True}, {}, marks=soak),
+    ],
+)
+def test_ranks_may_have_different_images_or_none(two, vision_model, family, settings, options):
+    model = vision_model(family)
+    own, training = image_episodes.rollouts(model), {"updates_per_step": 2, **SMALL_PASSES}
+    setup = ranks.setup(model, settings=settings, algorithm=KL, training=training, **options)
+    assert_same_update(two, setup, [Group([own[0], own[3]]), Group(own[1:3])], tolerance=1e-4)
+
+
+@soak
+def test_ranks_resume_a_trained_tower_exactly(two, vision_model, tmp_path):
+    model = vision_model("qwen3_vl")
+    setup = ranks.setup(model, "sft", {"train_vision": True})
+    batch = [Group(image_episodes.rollouts(model))]
+    two.call(ranks.train, setup, batch, [1, 2], tmp_path / "whole")
+    two.call(ranks.train, setup, batch, [1], tmp_path / "half")
+    two.call(ranks.train, setup, batch, [2], tmp_path / "resumed", tmp_path / "half")
+    assert contents(tmp_path / "resumed") == contents(tmp_path / "whole")
+    name = "model.safetensors:model.visual.patch_embed.proj.weight"
+    assert not torch.equal(tensors(tmp_path / "whole")[name], tensors(tmp_path / "half")[name])
 
 
 @soak

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from orchestrator.algorithms.distillation import MIN_LOGPROB, LocalTeacher
 from orchestrator.algorithms.losses import cross_entropy
 from orchestrator.errors import InputError
 from orchestrator.images.files import read_image
@@ -26,52 +27,13 @@ from orchestrator.training.packing import micro_batches
 from orchestrator.training.spec import TrainerSpec
 from orchestrator.training.trainer import local_trainers
 from tests import tiny, tiny_vision
+from tests.image_episodes import OTHER, TALL, WIDE, episodes, plain, rollouts
 from tests.trainers import CPU, flat
-
-WIDE, OTHER, TALL = tiny_vision.image(1), tiny_vision.image(2), tiny_vision.image(3, 16, 40)
-
-
-@pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    root = tmp_path_factory.mktemp("vision")
-
-    def folder(family):
-        if not (root / family).exists():
-            tiny_vision.save(root / family, family)
-        return root / family
-
-    return folder
 
 
 @pytest.fixture(autouse=True)
 def empty_cache():
     features.forget_features()
-
-
-def episodes(folder):
-    """Two of a group, one with its text and another image, and one without any."""
-    start, data = ("<s>look", WIDE, "and", TALL, "?"), []
-    for pieces in (
-        (*start, "left", OTHER, "then", WIDE, "done"),
-        (*start, "right", TALL, "done"),
-        ("<s>look", OTHER, "and", TALL, "?", "right", TALL, "done"),
-        ("<s>look at nothing at all",),
-    ):
-        whole = tiny_vision.model_input(folder, *pieces)
-        ids, spans = list(whole.token_ids), list(whole.images)
-        cut = spans[1].stop + 2 if spans else 3
-        mask = [int(not any(s.start <= n < s.stop for s in spans)) for n in range(cut, len(ids))]
-        data.append(Datum.from_segments([Segment(ids[:cut], ids[cut:], mask, images=spans)]))
-    return data
-
-
-def plain(model, folder, data):
-    processor, found = tiny_vision.plain_processor(folder), []
-    for datum in data:
-        (segment,) = datum.segments
-        every = tiny_vision.plain_logprobs(model, processor, segment.whole.token_ids, datum.images)
-        found.append(every[len(segment.prompt) - 1 :][torch.tensor(segment.loss_mask).bool()])
-    return torch.cat(found)
 
 
 def trainers(folder, training=None, has_value_head=False, **model):
@@ -104,9 +66,9 @@ def gradients(model, logprobs):
     return torch.autograd.grad(logprobs @ weights, [*model.parameters()], materialize_grads=True)
 
 
-@pytest.mark.parametrize("family", tiny_vision.FAMILIES)
-def test_logprobs_and_gradients_equal_the_plain_models_on_a_tree_and_on_rows(folder_of, family):
-    folder = folder_of(family)
+@pytest.mark.parametrize("family", [*tiny_vision.FAMILIES, *tiny_vision.MIXTURES])
+def test_logprobs_and_gradients_equal_the_plain_models_on_a_tree_and_on_rows(vision_model, family):
+    folder = vision_model(family)
     data, original = episodes(folder), tiny_vision.plain_model(folder)
     expected = plain(original, folder, data)
     expected_gradients = gradients(original, expected)
@@ -132,8 +94,8 @@ def test_gemmas_image_may_be_longer_than_its_window_and_than_a_block(tmp_path, m
     torch.testing.assert_close(scores(policy, data), expected, atol=1e-4, rtol=0)
 
 
-def test_a_frozen_tower_encodes_each_image_once_for_all_models_and_never_changes(folder_of):
-    folder = folder_of("idefics3")
+def test_a_frozen_tower_encodes_each_image_once_for_all_models_and_never_changes(vision_model):
+    folder = vision_model("idefics3")
     policy, reference = trainers(folder, {"micro_batch_tokens": 16, "weight_decay": 0.1})
     model, data = policy.local_model, episodes(folder)
     calls, tower = count_encodes(model, reference.local_model), [*tower_parameters(model)]
@@ -147,8 +109,8 @@ def test_a_frozen_tower_encodes_each_image_once_for_all_models_and_never_changes
     assert torch.equal(scores(policy, data), later)
 
 
-def test_the_cache_keeps_to_its_size_and_tells_budgets_apart(folder_of, monkeypatch):
-    folder = folder_of("idefics3")
+def test_the_cache_keeps_to_its_size_and_tells_budgets_apart(vision_model, monkeypatch):
+    folder = vision_model("idefics3")
     model, small = (
         load_model(ModelSource(str(folder), max_pixels=budget), CPU, torch.float32)
         for budget in (None, 256)
@@ -164,8 +126,8 @@ def test_the_cache_keeps_to_its_size_and_tells_budgets_apart(folder_of, monkeypa
 
 
 @pytest.mark.parametrize(("family", "lora"), [("idefics3", False), ("qwen3_vl", {"rank": 4})])
-def test_a_trained_tower_is_never_stale_and_resumes_exactly(folder_of, tmp_path, family, lora):
-    folder, settings = folder_of(family), {"train_vision": True, "lora": lora}
+def test_a_trained_tower_is_never_stale_and_resumes_exactly(vision_model, tmp_path, family, lora):
+    folder, settings = vision_model(family), {"train_vision": True, "lora": lora}
     training = {"gradient_checkpointing": True}
     (policy, reference), data = trainers(folder, training, **settings), episodes(folder)
     model, first = policy.local_model, scores(policy, data)
@@ -190,8 +152,8 @@ def test_a_trained_tower_is_never_stale_and_resumes_exactly(folder_of, tmp_path,
     assert not torch.allclose(plain(merge_adapter(saved), folder, data), first, atol=1e-2)
 
 
-def test_a_group_that_takes_several_passes_goes_through_a_trained_tower_once(folder_of):
-    folder = folder_of("idefics3")
+def test_a_group_that_takes_several_passes_goes_through_a_trained_tower_once(vision_model):
+    folder = vision_model("idefics3")
     data, original = episodes(folder)[:2], tiny_vision.plain_model(folder)
     policy, _ = trainers(folder, {"micro_batch_tokens": 16}, train_vision=True)
     calls, seen = count_encodes(policy.local_model), []
@@ -205,8 +167,8 @@ def test_a_group_that_takes_several_passes_goes_through_a_trained_tower_once(fol
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3"])
-def test_a_critic_sees_the_images(folder_of, family):
-    folder = folder_of(family)
+def test_a_critic_sees_the_images(vision_model, family):
+    folder = vision_model(family)
     (critic, _), data = trainers(folder, has_value_head=True), episodes(folder)
     model, original, hidden = critic.local_model, tiny_vision.plain_model(folder), []
     original.lm_head.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0][0]))
@@ -217,8 +179,8 @@ def test_a_critic_sees_the_images(folder_of, family):
     torch.testing.assert_close(scores(critic, data)[: len(expected)], expected, atol=1e-4, rtol=0)
 
 
-def test_keys_differ_by_image_and_any_part_of_one_can_be_placed(folder_of):
-    folder = folder_of("qwen3_vl")
+def test_keys_differ_by_image_and_any_part_of_one_can_be_placed(vision_model):
+    folder = vision_model("qwen3_vl")
     model = load_model(ModelSource(str(folder)), CPU, torch.float32)
     one, two = (tiny_vision.model_input(folder, "a", each, "b") for each in (WIDE, OTHER))
     keys, (span,) = token_keys(model, one), one.images
@@ -242,11 +204,35 @@ def test_images_reach_the_ranks_as_bytes_and_once(tmp_path):
     assert [each.source for each in pickle.loads(sent)[1].images] == [WIDE.source] * 2
 
 
-def test_train_vision_needs_a_tower_and_an_adapter_that_reaches_it(folder_of, tmp_path):
+def test_train_vision_needs_a_tower_and_an_adapter_that_reaches_it(vision_model, tmp_path):
     tiny.model().save_pretrained(tmp_path / "text")
     with pytest.raises(InputError, match=r"model\.train_vision: .* has no vision tower"):
         trainers(tmp_path / "text", train_vision=True, lora={"rank": 2})
-    policy, _ = trainers(folder_of("idefics3"), lora={"rank": 2})
+    policy, _ = trainers(vision_model("idefics3"), lora={"rank": 2})
     asyncio.run(policy.save_weights(tmp_path / "adapter"))
     with pytest.raises(InputError, match="has no layers in the vision tower"):
         trainers(tmp_path / "adapter", train_vision=True, lora={"rank": 2})
+
+
+def test_an_adapter_on_a_quantized_decoder_trains_the_tower(vision_model):
+    folder, data = vision_model("idefics3"), episodes(vision_model("idefics3"))
+    policy, _ = trainers(folder, train_vision=True, lora={"rank": 2}, quantization="nf4")
+    model = policy.local_model
+    before = features.encoder_for(model)(WIDE).detach()
+    update(policy, data)
+    assert not torch.allclose(features.encoder_for(model)(WIDE), before, atol=1e-4)
+    torch.testing.assert_close(scores(policy, data), plain(model, folder, data), atol=1e-3, rtol=0)
+
+
+def test_a_teacher_sees_the_images_even_after_a_token_that_it_lacks(vision_model):
+    folder = vision_model("idefics3")
+    (_, frozen), (rollout, *_) = trainers(folder), rollouts(folder)
+    (own,) = rollout.segments
+    later = [replace(each, start=each.start + 1, stop=each.stop + 1) for each in own.images[2:]]
+    response, mask = [9999, *own.response_token_ids], [1, *own.loss_mask]
+    rollout.segments = [
+        Segment(own.prompt_token_ids, response, mask, images=own.images[:2] + later)
+    ]
+    (got,) = asyncio.run(LocalTeacher(frozen, 9999).logprobs([rollout]))
+    expected = plain(tiny_vision.plain_model(folder), folder, episodes(folder)[:1])
+    assert got == pytest.approx([MIN_LOGPROB, *expected.tolist()], abs=1e-4)
