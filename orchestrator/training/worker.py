@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -36,10 +37,9 @@ from orchestrator.models.loading import trained_names, trained_weights
 from orchestrator.models.profiling import EventStopwatch, Stopwatch, profiled
 from orchestrator.models.sharded_weights import is_sharded, with_full_weights
 from orchestrator.models.source import context_of
-from orchestrator.models.text_model import Model, is_multimodal, text_config
+from orchestrator.models.text_model import Model, text_config
 from orchestrator.models.tree_forward import tree_forward
 from orchestrator.models.vision.features import TowerBackward
-from orchestrator.models.vision.tower import tower_weights
 from orchestrator.records import Segment
 from orchestrator.seeding import seed_global_generators
 from orchestrator.training.activation_checkpointing import (
@@ -368,15 +368,8 @@ def _logprobs(
 ) -> Tensor:
     """Runs one forward pass, and returns the logprobs of all its data, one after another."""
     beat()
-
-    def run() -> Tensor:
-        logprobs = layout.logprobs(model, temperature, with_entropies, tower and tower.encode)
-        if is_sharded(model) and is_multimodal(model) and torch.is_grad_enabled():
-            # Some versions of FSDP hang unless all ranks have gradients for the same weights.
-            trained = (each for each in tower_weights(model) if each.requires_grad)
-            return logprobs + sum(0 * each.flatten()[0] for each in trained)
-        return logprobs
-
+    encode = tower.encode if tower else None
+    run = partial(layout.logprobs, model, temperature, with_entropies, encode)
     return with_full_weights(model, run)
 
 

@@ -164,7 +164,8 @@ def test_sharded_layers_take_a_tree(two, tmp_path, batch, family):
 @pytest.mark.parametrize(
     ("family", "settings", "options"),
     [
-        ("idefics3", {"train_vision": True}, {}),
+        ("idefics3", {"train_vision": True, **LORA}, {}),
+        pytest.param("idefics3", {"train_vision": True}, {}, marks=soak),
         pytest.param("idefics3", {}, {}, marks=soak),
         pytest.param("idefics3", {"train_vision": True, **LORA}, WHOLE, marks=soak),
         pytest.param("qwen3_vl", {"train_vision": True}, WHOLE, marks=soak),

@@ -102,7 +102,8 @@ def test_a_frozen_tower_encodes_each_image_once_for_all_models_and_never_changes
     before, first = flat(tower), scores(reference, data)
     update(policy, data)
     later = scores(policy, data)
-    assert len(calls) == 3 and torch.equal(flat(tower), before)
+    assert len(calls) == 3
+    assert torch.equal(flat(tower), before)
     assert not torch.allclose(later, first, atol=1e-2)
     features.forget_features()
     scores(policy, data[2:])

@@ -11,10 +11,17 @@ from torch import Tensor
 
 from orchestrator.errors import InputError
 from orchestrator.models.device import upload
-from orchestrator.models.text_model import Model, text_decoder, unwrap_peft
+from orchestrator.models.sharded_weights import is_sharded
+from orchestrator.models.text_model import (
+    Model,
+    is_multimodal,
+    text_config,
+    text_decoder,
+    unwrap_peft,
+)
 from orchestrator.models.vision.features import Encode, encoder_for
 from orchestrator.models.vision.keys import Keys, Placeholder, image_runs, placeholders
-from orchestrator.models.vision.tower import require_processor
+from orchestrator.models.vision.tower import require_processor, tower_weights
 from orchestrator.records import Image, ModelInput
 
 
@@ -79,8 +86,12 @@ def place_images(
 ) -> PlacedImages | None:
     """`keys` are all the tokens of a pass, row after row, and may begin or end within an image.
     This may run the tower, so it must come before the model's attention is replaced."""
-    if not (runs := image_runs(keys)):
-        return None
+    runs, zero = image_runs(keys), _zero_from_sharded_tower(model)
+    if not runs:
+        if zero is None:
+            return None
+        nothing = zero.expand(1, 0, text_config(model).hidden_size)
+        return PlacedImages(upload([], model.device, torch.long), nothing)
     encode = encode or encoder_for(model)
     features: dict[Image, Tensor] = {}
     parts = []
@@ -96,4 +107,14 @@ def place_images(
                 )
         parts.append(features[image].narrow(1, first.index, len(run)))
     places = upload([index for run in runs for index in run], model.device)
-    return PlacedImages(places, torch.cat(parts, 1))
+    joined = torch.cat(parts, 1)
+    return PlacedImages(places, joined if zero is None else joined + zero)
+
+
+def _zero_from_sharded_tower(model: Model) -> Tensor | None:
+    """A rank without images must take part in the same backward pass as the others. FSDP reduces
+    a layer later if its input needs no gradient, and in some versions skips unused weights."""
+    if not (is_sharded(model) and is_multimodal(model) and torch.is_grad_enabled()):
+        return None
+    zeros = [0 * each.flatten()[0] for each in tower_weights(model) if each.requires_grad]
+    return torch.stack(zeros).sum() if zeros else None
