@@ -64,7 +64,7 @@ SHAPES = {
     "qwen2_5_vl": ({"rope_parameters": MROPE}, QWEN_LATER | {"window_size": 16, "fullatt_block_indexes": [1]}, "Qwen2_5_VLProcessor"),
     "qwen3_vl": (INTERLEAVED, QWEN_LATER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}, "Qwen3VLProcessor"),
     "qwen3_5": (HYBRID, QWEN_LATER | {"num_position_embeddings": 16}, "Qwen3VLProcessor"),
-    "gemma3": (WINDOWED, SIGLIP, "Gemma3Processor"),
+    "gemma3": (WINDOWED, SIGLIP | {"vision_use_head": False}, "Gemma3Processor"),
 }  # fmt: skip
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MIXTURES = {

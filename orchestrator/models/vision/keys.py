@@ -34,12 +34,12 @@ class Placeholder(int):
 
 def placeholders(image: Image, count: int, start: int, columns: int | None) -> Keys:
     """With M-RoPE, they form a grid of `columns`, whose first has the position `start`."""
-    return _placeholders(image, image.source, count, start if columns else 0, columns)
+    return _placeholders(image, id(image.source), count, start if columns else 0, columns)
 
 
 @lru_cache(maxsize=32)  # a group's rollouts come together
-def _placeholders(image: Image, _: object, count: int, start: int, columns: int | None) -> Keys:
-    """Equal images may have different sources, so that is an argument too."""
+def _placeholders(image: Image, _: int, count: int, start: int, columns: int | None) -> Keys:
+    """Equal images may have different sources, so the source's id is an argument too."""
 
     def position(index: int) -> Position | None:
         return (start, start + index // columns, start + index % columns) if columns else None
