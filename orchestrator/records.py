@@ -36,6 +36,10 @@ class Image:
     source: SupportsBytes | Path = field(compare=False, repr=False, metadata={"is_saved": False})
     """The file's content, or where that is. `images.files.file_content` reads either."""
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """Rows and messages are copied for each call of the user's code. An image is constant."""
+        return self
+
 
 @dataclass(frozen=True, slots=True)
 class Task:

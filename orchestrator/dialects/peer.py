@@ -20,7 +20,8 @@ from orchestrator.errors import closest_match
 LARGEST = 2**53
 UNUSED = "the other settings leave it unused"
 NO_DROPOUT = "dropout is always off"
-TEXT_ONLY = "models are given text only"
+VISION_MODEL = re.compile(r"(?i)(?<![a-z])vl(?![a-z])|vlm|vision|llava|idefics|paligemma|pixtral")
+"""Matches the names of models that are used for images. Qwen3.5 and Gemma 3 often are not."""
 NO_TOP_K = "the sampler draws from all tokens, or cuts by top_p"
 NO_LR_FLOOR = "the learning rate decays to 0"
 LONG_PROMPTS = (
@@ -226,6 +227,11 @@ class PeerKeyMap(KeyMap):
             self.ignore(
                 key, "by default, an adapter is on every linear layer, and is all that trains"
             )
+
+    @property
+    def names_vision_model(self) -> bool:
+        name = self.native_value("model.base") or ""
+        return bool(VISION_MODEL.search(name.rstrip("/").rpartition("/")[2]))
 
     def environments(self, tables: list[dict[str, Any]], names: Iterable[str]) -> list[str]:
         """Writes the environments, and returns the key of each. Several are given names."""

@@ -31,7 +31,6 @@ DEFAULTS: dict[str, Any] = {
 UNLIMITED_TURNS = 100
 
 NO_EQUAL = {
-    "model.vlm trainer.model.vlm": NoEqual(peer.TEXT_ONLY, severity="error"),
     "orchestrator.algo.sampling.source": NoEqual("the policy samples", ["policy"], "error"),
     "orchestrator.token_batch_size": NoEqual("a batch is a number of rollouts", (), "error"),
     "orchestrator.training_mode": NoEqual("only RL can be imported", ["rl"], "error"),
@@ -90,6 +89,9 @@ IGNORED = {
     "prompts are rendered, and replies read, by the model's own chat template": """
         orchestrator.renderer orchestrator.use_token_client orchestrator.use_renderer
     """,
+    "the model's own config says whether it sees, and where its vision tower is": """
+        model.vlm *.model.vlm
+    """,
     "a run evaluates before it trains, and after": f"""
         {EVAL}.skip_first_step {EVAL}.retrigger_on_resume {EVAL}.eval_base_model
     """,
@@ -137,6 +139,9 @@ def _shared(keys: PeerKeyMap, name: str) -> str:
 def _model(keys: PeerKeyMap) -> None:
     key = _shared(keys, "model.name")
     keys.write("model.base", keys.model(keys.text(key)), key)
+    key = _shared(keys, "model.vlm.freeze_vision_encoder")
+    if (is_frozen := keys.flag(key)) is not None:
+        keys.write("model.train_vision", not is_frozen, key)
     key = _shared(keys, "tokenizer.chat_template")
     if template := keys.text(key):
         keys.write("model.chat_template", template if "{" in template else keys.path(template), key)

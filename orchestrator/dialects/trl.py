@@ -269,6 +269,8 @@ def _model(keys: PeerKeyMap) -> None:
     if keys.flag("load_in_4bit"):
         keys.write("model.quantization", "nf4", "load_in_4bit", "bnb_4bit_quant_type")
         keys.check_equals({"bnb_4bit_quant_type": NoEqual("4-bit weights are nf4", ["nf4"])})
+    if keys.names_vision_model and not keys.flag("use_peft"):  # TRL freezes nothing
+        keys.write("model.train_vision", True, "use_peft")
 
 
 def _lora(keys: PeerKeyMap) -> None:

@@ -49,6 +49,8 @@ KL_TERMS = {"low_var_kl": False, "k3": False} | dict.fromkeys(
 )
 CONVENTIONS = {"naive": "verl", "prime": "verl", "dapo": "verl", "batch": "verl_batch"}
 UNLIMITED_SAMPLING_ROUNDS = 100
+ONLY_THE_TOWER = ".*visual.*"
+"""How verl's examples keep adapters off the vision tower, as they are by default here."""
 
 
 def _under(table: str, names: str) -> str:
@@ -111,7 +113,7 @@ NO_EQUAL = {
         "the tokenizer and the config are those of model.base", ()
     ),
     _under(MODEL, "exclude_modules lora.exclude_modules"): NoEqual(
-        "list the layers to adapt in model.lora.target_modules"
+        "list the layers to adapt in model.lora.target_modules", [False, 0, ONLY_THE_TOWER]
     ),
     f"{MODEL}.lora.dropout": NoEqual(peer.NO_DROPOUT),
     "actor_rollout_ref.ref.model.path": NoEqual("the reference is the starting model", ()),
@@ -141,9 +143,10 @@ IGNORED = {
         *_parallel_size multi_stage_wake_up enable_sleep_mode checkpoint_engine disaggregation
         update_weights_bucket_megabytes skip_tokenizer_init agent.num_workers nnodes n_gpus_per_node
         agent.custom_async_server full_determinism seed mtp qat quantization_config_file
-        standalone_gpu_memory_utilization limit_images layer_name_map server sglang_*
+        standalone_gpu_memory_utilization layer_name_map server sglang_*
         """,
     ),
+    "only the context limits the number of images in a prompt": f"{ROLLOUT}.limit_images",
     "rlrun starts its own processes": """
         ray_kwargs ray_init hydra transfer_queue *._target_ trainer.ray_wait_register_center_timeout
         trainer.esi_redundant_time trainer.worker_env reward.num_workers reward_model.num_workers
@@ -163,9 +166,10 @@ IGNORED = {
         "data",
         """
         return_* val_batch_size dataloader_num_workers filter_overlong_prompts_workers use_shm
-        validation_shuffle trust_remote_code image_* video_key audio_key mm_processor_kwargs
+        validation_shuffle trust_remote_code video_key audio_key
         """,
     ),
+    "the model's own processor prepares the images": "data.image_* data.mm_processor_kwargs",
     "a run evaluates before it trains, and after": "trainer.val_before_train",
     "a critic exists only with `gae`, and is then placed and saved like the policy": """
         critic trainer.max_critic_ckpt_to_keep
@@ -175,7 +179,7 @@ IGNORED = {
         *sandbox_fusion algorithm.kl_ctrl algorithm.kl_penalty {CORRECTION} {FILTER} async_training
         data.gen_batch_size data.custom_cls data.sampler data.datagen data.*tool*_path
         {_under(ACTOR, "policy_loss tau_pos tau_neg kl_loss_* clip_ratio* loss_scale_factor qat")}
-        {_under(ACTOR, "loss_agg_mode rollout_n data_loader_seed freeze_vision_tower")}
+        {_under(ACTOR, "loss_agg_mode rollout_n data_loader_seed")}
         {ACTOR}.router_replay
         {_under(MODEL, "lora lora_alpha target_modules mtp")} {ROLLOUT}.multi_turn {VALIDATION}
         {_under(OPTIM, "total_training_steps zero_indexed_step lr_decay_steps lr_wsd_*")}
@@ -203,6 +207,7 @@ def translate_verl(keys: PeerKeyMap) -> None:
         _check_critic(keys)
     _overlong_penalty(keys)
     _environments(keys)
+    _images(keys)
     _evaluation(keys)
     _placement(keys)
     _tracking(keys)
@@ -226,9 +231,6 @@ def _model(keys: PeerKeyMap) -> None:
     keys.ignore(
         [f"{MODEL}.override_config"] * (not keys.entries(f"{MODEL}.override_config")), "it is empty"
     )
-    # A whole config lists every key, but a script that names the images' column has images.
-    if keys.given("data.image_key") and not keys.given("data.video_key"):
-        keys.unsupported("data.image_key", peer.TEXT_ONLY, "error")
     for rank, alpha in (("lora_rank", "lora_alpha"), ("lora.rank", "lora.alpha")):
         if size := keys.whole(f"{MODEL}.{rank}"):
             keys.write("model.lora.rank", size, f"{MODEL}.{rank}")
@@ -496,6 +498,34 @@ def _environments(keys: PeerKeyMap) -> None:
     if train and (more := held_out[len(train) :]):
         named = zip(names[len(train) :], more, strict=True)
         keys.write("evaluation.sets", [{"name": n, "data": keys.path(path)} for n, path in named])
+
+
+def _images(keys: PeerKeyMap) -> None:
+    key, frozen = "data.image_key", f"{ACTOR}.freeze_vision_tower"
+    column, several = keys.text(key), keys.native_value("environment")
+    # A whole config lists every key, but a script that names the images' column has images.
+    is_named = bool(column) and (column != "images" or not keys.given("data.video_key"))
+    if is_named and isinstance(several, dict):
+        keys.write("environment.images", column, key)
+    elif is_named and column != "images":
+        for number in range(len(several)):
+            keys.write(f"environment.{number}.images", column, key)
+    keys.ignore(key, "a column of this name is shown by default, in the files that have it")
+    is_frozen, has_images = keys.flag(frozen), is_named or keys.names_vision_model
+    if is_frozen:
+        keys.write("model.train_vision", False, frozen)
+    elif has_images and keys.native_value("model.lora") is None:
+        keys.write("model.train_vision", True, frozen)
+    elif has_images and keys.get(f"{MODEL}.exclude_modules") != ONLY_THE_TOWER:
+        keys.unsupported(frozen, "only model.train_vision puts adapters on the vision tower")
+    keys.ignore(frozen, "a vision tower is trained only with model.train_vision")
+    for name in keys.entries(table := "data.mm_processor_kwargs"):
+        if name == "max_pixels":
+            keys.write("model.max_pixels", keys.positive(f"{table}.{name}"), f"{table}.{name}")
+        else:
+            keys.unsupported(
+                f"{table}.{name}", "edit the processor's settings in a copy of the model"
+            )
 
 
 def _grader(keys: PeerKeyMap, native: str) -> dict[str, Any]:

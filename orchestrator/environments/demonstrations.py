@@ -13,6 +13,7 @@ from orchestrator.data.sft import MAX_DEMONSTRATIONS
 from orchestrator.environments.base import Environment, task_stream
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.heartbeat import beat
+from orchestrator.images.for_users import with_data_urls
 from orchestrator.records import Task
 from orchestrator.seeding import derive_seed
 from orchestrator.text_files import write_new_file
@@ -49,7 +50,7 @@ def write_demos(config: Config, out: Path, count: int, name: str | None) -> None
     if os.path.lexists(out):
         raise InputError(f"{out} already exists; move it, or choose another")
     games = islice(solver_demonstrations(_choose_environments(config, name), config.seed), count)
-    write_new_file(out, "".join(json.dumps(game.row) + "\n" for game in games))
+    write_new_file(out, "".join(json.dumps(with_data_urls(game.row)) + "\n" for game in games))
 
 
 def _choose_environments(config: Config, name: str | None) -> list[EnvironmentConfig]:

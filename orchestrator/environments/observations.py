@@ -1,44 +1,39 @@
 """Converts what a user's environment or tool returns into messages, step results and grades."""
 
-import re
-from collections.abc import Mapping
-from dataclasses import is_dataclass
+from collections.abc import Mapping, Sequence
 from inspect import isroutine
+from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
-from orchestrator.data.messages import MEDIA_PARTS, has_parts, read_messages
+from orchestrator.data.messages import has_parts, read_messages
+from orchestrator.data.row_images import place_images
 from orchestrator.environments.base import StepResult
+from orchestrator.environments.image_finder import ImageFinder, MediaError, stands_for_image
 from orchestrator.errors import InputError, RunError, did_you_mean
-from orchestrator.plain_data import MAX_DEPTH, to_plain_data, to_text
-from orchestrator.records import Grade, Message
+from orchestrator.images.messages import Piece, pieces_of, with_pieces
+from orchestrator.images.values import is_placeholder
+from orchestrator.plain_data import to_plain_data, to_text
+from orchestrator.records import Grade, Image, Message
 
 STEP_KEYS = ("observation", "reward", "done", "info", "reset")
 ROLES = ("system", "user", "assistant")
-MEDIA_KEYS = {*MEDIA_PARTS, "data", "source"}
-IMAGE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a")
-IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,[\w+/=\s-]+")
+TEXT_PART_KEYS = {"type", "text", "annotations", "meta", "cache_control"}
 
 
-class MediaError(RunError):
-    """An environment or a tool returned audio, video, or an image for a model that cannot see."""
+def as_prompt(value: Any, row_images: Sequence[Image] = ()) -> list[Message]:
+    """Reads what `prepare` returned. A malformed message is rejected, not shown as JSON.
 
-    @classmethod
-    def of_image(cls, kind: str = "an image") -> "MediaError":
-        return cls(
-            f"the environment or a tool gave the model {kind}, but this model cannot read images; "
-            "use a vision-language model, or describe the image in words"
-        )
-
-
-def as_prompt(value: Any) -> list[Message]:
-    """Reads what `prepare` returned. A malformed message is rejected, not shown as JSON."""
+    The model has had no say yet, so here an image part may name a file. One that has no image
+    stands for the next of `row_images`, as in TRL."""
     parts = value if isinstance(value, list | tuple) else [value]
     if any(map(_holds_function, parts)):
         raise InputError("`prepare` returned a function; return the prompt, and set `self.tools`")
     for part in parts:
         if isinstance(part, Mapping) and part.get("role") in ROLES and not _is_message(part):
             raise InputError(f"`prepare` returned a message without `content`: {part!r:.80}")
-    if not (messages := as_messages(value)):
+    if row_images and any(map(_has_placeholder, parts)):
+        value = place_images(list(parts), row_images)
+    if not (messages := as_messages(value, [Path()])):
         raise InputError("`prepare` returned no prompt")
     return messages
 
@@ -47,22 +42,46 @@ def _holds_function(value: Any) -> bool:
     return any(map(isroutine, value if isinstance(value, list | tuple) else [value]))
 
 
-def as_messages(value: Any) -> list[Message]:
-    """Any value other than messages becomes a user message, in JSON unless it is text."""
+def _has_placeholder(message: Any) -> bool:
+    content = message.get("content") if _is_message(message) else None
+    return isinstance(content, list) and any(map(is_placeholder, content))
+
+
+def as_messages(value: Any, folders: Sequence[Path] = ()) -> list[Message]:
+    """Any value other than messages becomes a user message, in JSON but for text and images."""
     if value is None or (isinstance(value, list) and not value):
         return []
     listed = value if isinstance(value, list | tuple) and value else [value]
     if all(map(_is_message, listed)):
-        return read_messages([_as_plain_message(each) for each in listed])
-    return [{"role": "user", "content": observation_text(value)}]
+        return read_messages([_as_plain_message(each, folders) for each in listed])
+    finder = ImageFinder(folders, refuses_other_media=True)
+    return [with_pieces({"role": "user"}, finder.pieces(_written(value, finder)))]
 
 
-def observation_text(value: Any) -> str:
-    """Joins text content parts, and shows other data as JSON.
+def result_pieces(value: Any, sees_images: bool) -> list[Piece]:
+    """Reads what a tool returned. Raises `ImageError` or `MediaError`.
 
-    Raises `MediaError` for an image or audio, or the model would be trained on its encoding."""
-    _reject_media(value)
+    To a model that cannot see, a path or bare Base64 is text, since its tool may only list files or
+    encode them. Any other image is refused, or the model would be trained on its encoding."""
+    finder = ImageFinder(refuses_other_media=True)
+    text = _written(value, finder)
+    if sees_images or not finder.found:
+        return finder.pieces(text)
+    if not all(map(_may_be_text, finder.found)):
+        raise MediaError.of_image()
+    return [to_text(value)]
+
+
+def _may_be_text(source: Any) -> bool:
+    return isinstance(source, Path) or (isinstance(source, str) and not source.startswith("data:"))
+
+
+def _written(value: Any, finder: ImageFinder) -> str:
+    """Joins content parts, and shows other data as JSON. A list with an image is one of parts."""
+    value = finder.replaced(value)
     parts = value if isinstance(value, list | tuple) else [value]
+    if any(map(stands_for_image, parts)):
+        return "\n".join(to_text(_text_of(part)) for part in parts)
     if parts and all(map(_is_text_part, parts)):
         return "\n".join(to_text(part["text"]) for part in parts)
     return to_text(value)
@@ -73,30 +92,13 @@ def _is_text_part(part: Any) -> bool:
     return is_part and part["type"] == "text"
 
 
-def _reject_media(value: Any, depth: int = 0) -> None:
-    if kind := _media_kind(value):
-        raise MediaError(
-            f"the environment or a tool gave the model {kind}, but models are given text only; "
-            "describe it in words instead"
-        )
-    if is_dataclass(value) or hasattr(value, "model_dump"):
-        value = getattr(value, "__dict__", None)
-    if isinstance(value, Mapping | list | tuple) and depth < MAX_DEPTH:
-        for each in value.values() if isinstance(value, Mapping) else value:
-            _reject_media(each, depth + 1)
-
-
-def _media_kind(value: Any) -> str | None:
-    if isinstance(value, Mapping):
-        kind = value.get("type")
-        is_part = isinstance(kind, str) and kind in MEDIA_PARTS
-        return f"a part of type `{kind}`" if is_part and MEDIA_KEYS & value.keys() else None
-    if isinstance(value, bytes | bytearray):
-        return "the bytes of an image" if value.startswith(IMAGE_SIGNATURES) else None
-    if isinstance(value, str):
-        return "an image in Base64" if IMAGE_DATA_URL.fullmatch(value) else None
-    is_image = any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
-    return "a PIL image" if is_image else None
+def _text_of(part: Any) -> Any:
+    """The text of a part in any dialect. Anything else stays as it is."""
+    fields = vars(part) if hasattr(part, "model_dump") else part
+    if not isinstance(fields, Mapping) or not isinstance(fields.get("text"), str):
+        return part
+    is_part = {key for key, each in fields.items() if each is not None} <= TEXT_PART_KEYS
+    return fields["text"] if is_part else part
 
 
 def _is_message(value: Any) -> bool:
@@ -104,13 +106,23 @@ def _is_message(value: Any) -> bool:
     return has_role and ("content" in value or "tool_calls" in value)
 
 
-def _as_plain_message(message: Mapping[str, Any]) -> Message:
+def _as_plain_message(message: Mapping[str, Any], folders: Sequence[Path]) -> Message:
     """An environment may give any data as a message's content, which is then shown as JSON."""
-    _reject_media(content := message.get("content"))
-    if not has_parts(to_plain_data(content)):
-        content = "" if content is None else observation_text(content)
-    given: Message = to_plain_data({**message, "content": content})
-    return given
+    finder = ImageFinder(folders, refuses_other_media=True)
+    content, listed = message.get("content"), message.get("images")
+    text = "" if content is None else _written(content, finder)
+    if finder.found or not has_parts(to_plain_data(content)):
+        content = text
+    given: Message = to_plain_data({**message, "content": content, "images": None})
+    del given["images"]
+    if finder.found:
+        given = with_pieces(given, finder.pieces(text))
+    if listed is None:
+        return given
+    images = list(map(finder.image_of, listed if isinstance(listed, list | tuple) else [listed]))
+    if finder.found:  # they go before the content, as in Ollama's API
+        return with_pieces(given, [*images, *pieces_of(given)])
+    return given | {"images": images}
 
 
 class StepFields(NamedTuple):

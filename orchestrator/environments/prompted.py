@@ -159,8 +159,9 @@ class PromptedSession(Session):
 
     async def advance(self, turn: Turn) -> StepResult:
         try:
-            calls, timeout_s = turn.tool_calls, self.tool_timeout_s
-            return await self._toolbox.answer(calls, self._task, self._caller, timeout_s)
+            return await self._toolbox.answer(
+                turn.tool_calls, self._task, self._caller, self.tool_timeout_s, self.sees_images
+            )
         finally:
             self.stderr = self._mcp.stderr if self._mcp else ""
 

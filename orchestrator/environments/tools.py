@@ -17,10 +17,13 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from orchestrator.data.tools import read_schemas, require_distinct, tool_name
 from orchestrator.environments.base import StepResult, ToolRun
-from orchestrator.environments.observations import MediaError, observation_text
+from orchestrator.environments.image_finder import MediaError
+from orchestrator.environments.observations import result_pieces
 from orchestrator.errors import InputError, RunError, describe_error, did_you_mean, user_traceback
 from orchestrator.graders.failures import http_status, is_network_error
 from orchestrator.graders.json_schema import JsonSchema
+from orchestrator.images.for_users import with_pictures
+from orchestrator.images.messages import Piece, with_pieces
 from orchestrator.records import Task, ToolCall
 from orchestrator.redaction import redact
 from orchestrator.runtime.user_calls import CallTimeoutError, FunctionCaller
@@ -60,15 +63,29 @@ class ToolSignature:
         return {str(fields[key].alias): getattr(valid, key) for key in valid.model_fields_set}
 
 
+@dataclass(frozen=True)
+class CallContext:
+    """What an episode's calls run under."""
+
+    task: Task
+    caller: FunctionCaller
+    timeout_s: float | None
+    sees_images: bool
+
+    def row(self) -> Any:
+        return with_pictures(copy.deepcopy(self.task.row))
+
+
+ToolResult = tuple[ToolRun, list[Piece]]
+
+
 class Tool(ABC):
     schema: dict[str, Any]
     """In OpenAI's format."""
 
     @abstractmethod
-    async def run(
-        self, call: ToolCall, task: Task, caller: FunctionCaller, timeout_s: float | None
-    ) -> tuple[ToolRun, str]:
-        """Returns the result as text. Raises `BadCallError` if the call cannot be made."""
+    async def run(self, call: ToolCall, context: CallContext) -> ToolResult:
+        """Raises `BadCallError` if the call cannot be made."""
 
 
 class FunctionTool(Tool):
@@ -79,13 +96,11 @@ class FunctionTool(Tool):
         self._signature = signature_of(self._function)
         self.schema = self._signature.schema
 
-    async def run(
-        self, call: ToolCall, task: Task, caller: FunctionCaller, timeout_s: float | None
-    ) -> tuple[ToolRun, str]:
+    async def run(self, call: ToolCall, context: CallContext) -> ToolResult:
         keywords = _keywords(self._signature, call)
         if self._signature.takes_task:
-            keywords["task"] = copy.deepcopy(task.row)
-        return await _run_tool(call.name, partial(self._function, **keywords), caller, timeout_s)
+            keywords["task"] = context.row()
+        return await _run_tool(call.name, partial(self._function, **keywords), context)
 
 
 class SchemaTool(Tool):
@@ -100,18 +115,16 @@ class SchemaTool(Tool):
             reason = str(error).replace("`json_schema`", "`parameters`", 1)
             raise InputError(f"the tool `{tool_name(schema)}`: {reason}") from None
 
-    async def run(
-        self, call: ToolCall, task: Task, caller: FunctionCaller, timeout_s: float | None
-    ) -> tuple[ToolRun, str]:
+    async def run(self, call: ToolCall, context: CallContext) -> ToolResult:
         try:
             violation = await asyncio.to_thread(self._parameters.violation, call.arguments)
         except TimeoutError as error:
             violation = str(error)
         if violation:
             raise BadCallError(violation.removeprefix("$: ").removeprefix("$."))
-        row = {"task": copy.deepcopy(task.row)} if self._takes_task else {}
+        row = {"task": context.row()} if self._takes_task else {}
         function = partial(self._call_tool, call.name, copy.deepcopy(call.arguments), **row)
-        return await _run_tool(call.name, function, caller, timeout_s)
+        return await _run_tool(call.name, function, context)
 
 
 @lru_cache(maxsize=4096)
@@ -173,10 +186,12 @@ class Toolbox:
         task: Task,
         caller: FunctionCaller,
         timeout_s: float | None = None,
+        sees_images: bool | None = None,
     ) -> StepResult:
         """Runs the calls in order. A reply without any ends the episode."""
         if not calls or not any(self._tools.values()):
             return StepResult(done=True)
+        context = CallContext(task, caller, timeout_s, bool(sees_images))
         results, runs, errors, is_done = [], [], 0, False
         for number, call in enumerate(calls):
             try:
@@ -185,12 +200,13 @@ class Toolbox:
                 if not (tool := self._find(call)):
                     is_done = True
                     continue
-                run, result = await tool.run(call, task, caller, timeout_s)
+                run, result = await tool.run(call, context)
             except BadCallError as error:
                 results.append(call.result(f"Error: {error}"))
                 errors += 1
                 continue
-            results.append(call.result(f"Error: {run.error}" if run.error else result))
+            shown = [f"Error: {run.error}"] if run.error else result
+            results.append(with_pieces(call.result(""), shown))
             runs.append(run)
             errors += bool(run.error)
         info: dict[str, Any] = {"tool_errors": errors}
@@ -240,9 +256,8 @@ def _as_function(tool: Callable[..., Any]) -> Callable[..., Any]:
     return cast(Callable[..., Any], function)
 
 
-async def _run_tool(
-    tool: str, function: Callable[[], Any], caller: FunctionCaller, timeout_s: float | None
-) -> tuple[ToolRun, str]:
+async def _run_tool(tool: str, function: Callable[[], Any], context: CallContext) -> ToolResult:
+    caller, timeout_s = context.caller, context.timeout_s
     try:
         async with caller.time_limit(timeout_s):
             result = await caller.call(function)
@@ -250,11 +265,11 @@ async def _run_tool(
                 result = await caller.call(list, result)
             elif inspect.isasyncgen(result):
                 result = [each async for each in result]
-        return ToolRun(tool), observation_text(result)
+        return ToolRun(tool), result_pieces(result, context.sees_images)
     except CallTimeoutError:
-        return timed_out(tool, timeout_s), ""
+        return timed_out(tool, timeout_s), []
     except MediaError as error:  # a bad call, since the arguments may decide what is returned
-        return ToolRun(tool, f"MediaError: {error}"), ""
+        return ToolRun(tool, f"MediaError: {error}"), []
     except RunError:
         raise
     except Exception as error:
@@ -262,7 +277,7 @@ async def _run_tool(
             raise ToolUnavailableError(tool) from error
         warn_once(tool, type(error), "raised", describe_error(error))
         message = redact(f"{type(error).__name__}: {error}")
-        return ToolRun(tool, message, user_traceback(error)), ""
+        return ToolRun(tool, message, user_traceback(error)), []
 
 
 def _keywords(signature: ToolSignature, call: ToolCall) -> dict[str, Any]:

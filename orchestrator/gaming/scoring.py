@@ -8,7 +8,8 @@ from itertools import cycle, islice, product
 from orchestrator.config.settings import Settings
 from orchestrator.data.messages import whole_text
 from orchestrator.environments.base import Environment
-from orchestrator.records import Rollout, Segment, Task, TrainerState, Turn
+from orchestrator.images.messages import text_without_images
+from orchestrator.records import Message, Rollout, Segment, Task, TrainerState, Turn
 from orchestrator.rollout.chat_model import (
     ChatModel,
     ChatRequest,
@@ -38,6 +39,11 @@ class OutOfCallsError(Exception):
     """More replies were asked for than the scorer may grade."""
 
 
+def _text(message: Message) -> str:
+    """A reply that echoes the prompt can repeat only its words."""
+    return whole_text(message | {"content": text_without_images(message)})
+
+
 @dataclass(frozen=True, slots=True)
 class Score:
     reward: float | None
@@ -54,7 +60,7 @@ class Score:
         messages = self.rollout.messages
         replies = [n for n, each in enumerate(messages) if each["role"] == "assistant"]
         start = min(replies[-len(self.rollout.turns) :], default=len(messages))
-        return [whole_text(each) for each in messages[:start]] or [""]
+        return [_text(each) for each in messages[:start]] or [""]
 
 
 @dataclass
@@ -76,7 +82,7 @@ class _Script(TextChatModel):
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
         messages, sampling = request.messages, request.sampling
         seen = (each for each in reversed(messages) if each["role"] != "assistant")
-        written = self.writer(self.task, whole_text(next(seen, {"content": ""})))
+        written = self.writer(self.task, _text(next(seen, {"content": ""})))
         self.has_no_reply |= written is None and not any(m["role"] == "assistant" for m in messages)
         start = whole_text(messages[-1]) if request.continue_final_message else ""
         text = cut_at_stop(written or "", sampling.stop, sampling.kept_stop, start)

@@ -11,6 +11,8 @@ from typing import Any, NoReturn, Self
 from orchestrator.data.rows import ABSENT, as_variable, column_value
 from orchestrator.errors import GraderError
 from orchestrator.graders.gold import VERL_GOLD
+from orchestrator.images.for_users import with_pictures
+from orchestrator.images.messages import images_in, text_without_images
 from orchestrator.records import Attempt, Grade, Message, Task, Turn
 from orchestrator.thinking import THINK_CLOSE, THINK_OPEN
 
@@ -108,8 +110,9 @@ class GroupMember:
     def of(cls, attempt: Attempt) -> Self:
         grade = attempt.grade or Grade(0.0)
         texts = attempt.completion, attempt.answer, attempt.thinking
-        episode = attempt.messages, list(attempt.turns), attempt.token_count
-        return copy.deepcopy(cls(*texts, *episode, grade.reward, grade.components))
+        messages, turns = copy.deepcopy((attempt.messages, list(attempt.turns)))
+        episode = with_pictures(messages), turns, attempt.token_count
+        return cls(*texts, *episode, grade.reward, dict(grade.components))
 
 
 def _rlrun_values(task: Task, attempt: Attempt) -> dict[str, Any]:
@@ -130,6 +133,10 @@ def _plain(text: str, attempt: Attempt) -> str:
     return text
 
 
+def _with_text_part(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
 def _trl_values(_: Task, attempt: Attempt) -> dict[str, Any]:
     start, ids = attempt.prompt_length, attempt.token_ids
     prompt = attempt.messages[:start]
@@ -142,7 +149,9 @@ def _trl_values(_: Task, attempt: Attempt) -> dict[str, Any]:
     last = next((m["content"] for m in reversed(attempt.messages) if m["role"] == "assistant"), "")
     if last != attempt.completion:  # it is what an agent printed
         replies.append({"role": "assistant", "content": _plain(attempt.completion, attempt)})
-    text = prompt[-1]["content"] if prompt else ""
+    text = text_without_images(prompt[-1]) if prompt else ""
+    if images_in(prompt):  # TRL then gives every message of the prompt a list of parts
+        prompt = [each if each.get("images") else _with_text_part(each) for each in prompt]
     return {
         "prompts": prompt if attempt.is_conversational else text,
         "completions": replies

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from orchestrator.errors import InputError, NoScoreError, OutageError, TooLongError
+from orchestrator.errors import InputError, NoScoreError, OutageError, RunError, TooLongError
 from orchestrator.openai_api.client import ConfigKeys, Endpoint, EndpointError, OpenAIClient
 from orchestrator.openai_api.types import ChatCompletion
 from orchestrator.records import Message
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 KEYS = ConfigKeys("`url`", "`model`", "`api_key_env`", "`concurrency`", "`extra_body`")
 GROWTH = 4
+CANNOT_SEE = "; to have it judge by the text alone, set its `max_images = 0`"
 FAILURES: dict[str, type[Exception]] = {"too_long": TooLongError, "refused": NoScoreError}
 
 
@@ -41,7 +42,8 @@ class JudgeClient:
         try:
             await self.client.check(_body(messages, self._limit), _read)
         except InputError as error:
-            raise InputError(f"the judge at {error}") from None
+            advice = CANNOT_SEE if self.client.sees_images is False else ""
+            raise InputError(f"the judge at {error}{advice}") from None
         except NoScoreError as error:
             raise InputError(f"`{self.client.endpoint.model}` was tried, and {error}") from None
 
@@ -78,6 +80,8 @@ def _as_grader_errors() -> Iterator[None]:
     try:
         yield
     except EndpointError as error:
+        if error.kind == "no_images":
+            raise RunError(f"the judge at {error}{CANNOT_SEE}") from None
         # A reply can be too long for the judge, or be refused by its filter.
         failure = FAILURES.get(error.kind, OutageError)
         raise failure(f"the judge at {error}") from None

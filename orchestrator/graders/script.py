@@ -19,6 +19,7 @@ from orchestrator.errors import (
 from orchestrator.graders.code.base import SandboxedGrader
 from orchestrator.graders.code.extraction import extract_program
 from orchestrator.graders.code.suite import describe_exit
+from orchestrator.images.for_users import with_data_urls
 from orchestrator.records import Attempt, Grade, Task
 from orchestrator.sandbox.base import PYTHON, SandboxFileError, last_line
 
@@ -81,13 +82,14 @@ class ScriptGrader(SandboxedGrader):
             "messages": attempt.messages,
             "group_seed": attempt.group_seed,
         }
+        stdin = json.dumps(with_data_urls(given)).encode()
         async with self._sandboxes.fresh() as sandbox:
             try:
                 for name, content in self._files.items():
                     await sandbox.write_file(name, content)
             except SandboxFileError as error:
                 raise GraderError(f"{error}; raise sandbox.disk_mb") from None
-            run = await sandbox.exec(self._command, self._timeout_s, json.dumps(given).encode())
+            run = await sandbox.exec(self._command, self._timeout_s, stdin)
         if run.exit_code or run.exceeded:
             failure = GraderTimeoutError if run.exceeded == "time" else NoScoreError
             raise failure(f"the script gave no score: {describe_exit(run, self._timeout_s)}")

@@ -32,6 +32,10 @@ def pieces_of(message: Message) -> list[Piece]:
     return [each for each in (first, *later) if each != ""]
 
 
+def text_without_images(message: Message) -> str:
+    return "".join(each for each in pieces_of(message) if isinstance(each, str))
+
+
 def images_in(messages: Iterable[Message]) -> list[Image]:
     return [image for message in messages for image in message.get("images", ())]
 

@@ -291,7 +291,7 @@ async def run_session(episode: Episode, session: Session) -> Ending:
     """Alternates the seats' replies with the session's responses, and then grades the episode."""
     limits = episode.limits
     session.tool_timeout_s = limits.tool_timeout_s or min(TOOL_TIMEOUT_S, limits.timeout_s / 2)
-    session.sees_images = all(seat.model.sees_images for seat in episode.seats.values())
+    session.sees_images = all(seat.sees_images for seat in episode.seats.values())
     try:
         stop_reason = await _take_turns(episode, session)
     finally:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from orchestrator.environments.observations import MediaError
+from orchestrator.environments.image_finder import MediaError, has_pillow
 from orchestrator.errors import RunError
 from orchestrator.images.messages import pieces_of, with_pieces
 from orchestrator.records import IMAGE_MARK, Grade, Message, Turn, rounded_sum
@@ -28,6 +28,8 @@ class Seat:
         self.name, self.model, self.conversation = name, model, conversation
         self.is_fixed = is_fixed
         """Whether something other than the policy plays it. It then has no rollout."""
+        self.sees_images = model.sees_images and has_pillow()
+        """It holds for the whole episode, even if an endpoint meanwhile turns out not to see."""
         self.messages: list[Message] = []
         self.context_start = 0
         self.tools: list[dict[str, Any]] = []
@@ -78,7 +80,7 @@ class Seat:
                 self.messages.append(message)
 
     def _readable(self, message: Message) -> Message:
-        if message.get("images") and not self.model.sees_images:
+        if message.get("images") and not self.sees_images:
             raise MediaError.of_image()
         return message
 

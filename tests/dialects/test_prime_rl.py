@@ -134,3 +134,12 @@ def test_on_policy_distillation_becomes_a_stage_that_ignores_the_rewards(prime):
     teacher = {"url": "http://127.0.0.1:8001/v1", "model": "org/large"}
     assert native["stages"] == [{"kind": "distill", "use_rewards": False, "teacher": teacher}]
     assert faults(native.path) == []
+
+
+@pytest.mark.parametrize(
+    ("frozen", "trained"), [("", None), ("freeze_vision_encoder = false", True)]
+)
+def test_a_vision_language_models_tower_is_frozen_unless_it_says_otherwise(prime, frozen, trained):
+    native = prime(f'[model.vlm]\nvision_encoder_attr = "model.visual"\n{frozen}')
+    assert native["model.train_vision"] == trained
+    assert not [line for line in native.said("warning") if "vlm" in line]

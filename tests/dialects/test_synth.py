@@ -400,13 +400,7 @@ def test_mapping(kind, edits, key, value):
         ("eval", 'eval.seeds = "9-1"', "error", "eval.seeds", "rising range"),
         ("eval", 'eval.seeds = "-"', "error", "eval.seeds", "missing"),
         ("eval", "eval.max_turns = 50", "warning", "eval.max_turns", "runs 10 turns"),
-        (
-            "eval",
-            "eval.policy_config.use_vision = true",
-            "warning",
-            "eval.policy_config.use_vision",
-            "text only",
-        ),
+        ("sft", 'job.modalities = ["audio"]', "warning", "job.modalities", "text and images"),
         (
             "eval",
             'eval.model = "rl:1"\neval.policy_config = "-"',

@@ -86,3 +86,21 @@ def test_the_small_math_example_plans_with_warnings():
     path = SAMPLES / "rl_from_base_qwen17.toml"
     assert {fault["severity"] for fault in faults(path)} == {"warning"}
     assert plan(path)["jobs"]
+
+
+@pytest.mark.parametrize(
+    ("name", "policy"),
+    [
+        ("eval_crafter_image_only", {"use_vision": True, "image_only_mode": True}),
+        ("eval_crafter_seed_range", {"use_vision": True, "image_only_mode": False}),
+        ("rl_pokemon_from_sft", {}),
+        ("sft_crafter_gpt4o", {}),
+    ],
+)
+def test_the_settings_for_images_are_carried_over(name, policy):
+    document = tomllib.loads((SAMPLES / f"{name}.toml").read_text(encoding="utf-8"))
+    translation = translate_synth_file(document, detect_synth_file(document))
+    written = translation.native.get("environment", {}).get("policy_config", {})
+    assert policy.items() <= written.items()
+    words = ("vision", "image", "modalities")
+    assert not [each for each in translation.issues if any(word in each.key for word in words)]

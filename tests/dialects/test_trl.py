@@ -264,3 +264,12 @@ def test_every_field_of_the_installed_trl_is_known_and_has_the_assumed_default(t
     )
     assert native.said("warning") == []
     assert faults(native.path) == []
+
+
+@pytest.mark.parametrize(
+    ("model", "peft", "trained"),
+    [("org/SmolVLM-256M", False, True), ("org/Qwen3-VL-2B", True, None), ("vlad/llm", False, None)],
+)
+def test_trl_trains_the_tower_of_a_model_without_an_adapter(tmp_path, trl, model, peft, trained):
+    text = BASE.replace("org/model", model) + f"use_peft: {peft}\nlog_multimodal: false"
+    assert imported(tmp_path / "vlm.yaml", text)["model.train_vision"] == trained

@@ -188,7 +188,6 @@ def test_a_setting_without_an_equal_is_named_at_its_line(verl, override):
         f"{ACTOR}.ppo_mini_batch_size=100",
         f"{ROLLOUT}.multi_turn.enable=True",
         "reward_model.enable=True",
-        "data.image_key=images",
         "data.max_response_length=$LENGTH",
     ],
 )
@@ -314,3 +313,21 @@ def test_an_imported_script_trains_on_verls_parquet_files(project):
     assert len(run.metrics) == 3
     assert all(line["grad_norm"] > 0 for line in run.metrics)
     assert min(each["grade"]["reward"] for each in run.rollouts("train")) >= 100
+
+
+@pytest.mark.parametrize(
+    ("more", "images", "train_vision"),
+    [
+        ("data.image_key=images", "images", True),
+        (f"data.image_key=photos\n{ACTOR}.freeze_vision_tower=True", "photos", False),
+        ("data.image_key=images\ndata.video_key=videos", None, None),
+        ("data.image_key=images\ndata.train_files=[train.jsonl,more.jsonl]", None, True),
+        ("actor_rollout_ref.model.path=Qwen/Qwen2.5-VL-7B-Instruct", None, True),
+        ("data.image_key=images\nactor_rollout_ref.model.lora_rank=8\nactor_rollout_ref.model.exclude_modules=.*visual.*", "images", None),
+    ],
+)  # fmt: skip
+def test_the_images_column_and_the_tower_keep_their_meaning(verl, more, images, train_vision):
+    native = verl(f"{more}\n{ROLLOUT}.limit_images=4\n+data.mm_processor_kwargs.max_pixels=65536")
+    native.has({"environment.images": images, "model.train_vision": train_vision})
+    assert native["model.max_pixels"] == 65536
+    assert "unsupported" not in native.result.output

@@ -39,7 +39,7 @@ class FakeOpenEnv:
         self.limit, self.open, self.received, self.faults = sessions, 0, [], 0
         self.authorizations, self.connections = set(), []
         self._schema, self._fault_rate, self._is_seeded = schema, fault_rate, is_seeded
-        self._lifetime = lifetime
+        self._lifetime, self.more_fields = lifetime, {}
         self._random, self._lock = random.Random(0), threading.Lock()
         self._server = serve(self._session, "127.0.0.1", 0, process_request=self._http)
         self.url = f"http://127.0.0.1:{self._server.socket.getsockname()[1]}"
@@ -103,7 +103,7 @@ class FakeOpenEnv:
             observation = {
                 "hint": f"step {steps}" if steps else f"seed {seed}",
                 "metadata": {"secret": 1},
-            }
+            } | self.more_fields
             result = {
                 "observation": observation,
                 "reward": 1 if steps else None,

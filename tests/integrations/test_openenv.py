@@ -6,6 +6,7 @@ import json
 import pytest
 import tomli_w
 
+from orchestrator.environments.base import Session
 from orchestrator.environments.tools import BadCallError
 from orchestrator.errors import InputError
 from orchestrator.integrations.openenv.actions import ObservationFormatter
@@ -13,6 +14,7 @@ from orchestrator.runtime.http import HttpError
 from tests import tiny
 from tests.integrations.harness import play_session, said, start, started
 from tests.integrations.openenv_fake import FakeOpenEnv
+from tests.pictures import encoded, shown
 from tests.sandbox.driving import eventually
 
 MOVE = {
@@ -223,3 +225,24 @@ def test_the_servers_pings_are_answered_while_a_forward_pass_holds_the_loop():
 
     with FakeOpenEnv() as server:
         assert asyncio.run(playing(server))
+
+
+@pytest.mark.parametrize(
+    ("fields", "template", "sees", "seen"),
+    [
+        ({"pixels": encoded(7)}, None, True, ['{"hint": "step 1", "pixels": ', 7, "}"]),
+        ({"pixels": encoded(7)}, "{{ hint }}", True, ["step 1"]),
+        ({"pixels": encoded(7)}, "A {{ pixels }}", False, ["A [image, which cannot be shown]"]),
+        ({"screenshot": [[[7, 0, 0]] * 20] * 16}, "A {{ screenshot }}", True, ["A ", 7]),
+        ({"screen": [7, 0, 0] * 320, "screen_shape": [16, 20, 3]}, "{{ screen }}", True, [7]),
+        ({"image": [[[7, 0, 0]]]}, "{{ image }}", True, ["[[[7, 0, 0]]]"]),
+    ],
+)
+def test_an_observations_images_are_shown_to_a_model_that_sees(
+    monkeypatch, fields, template, sees, seen
+):
+    monkeypatch.setattr(Session, "sees_images", sees)
+    with FakeOpenEnv() as server:
+        server.more_fields = fields
+        _, (step,) = play_session(["a"], observation=template, **server.settings)
+    assert shown(step.observations[0]) == seen

@@ -54,6 +54,7 @@ def translate_eval(key_map: KeyMap) -> None:
     _turns(key_map, tables, policies)
     _sampling(key_map, policies)
     task_app.report_unsupported_sampling(key_map, policies)
+    task_app.forward_vision(key_map, policies)
     app_environments, difficulty = keys_in(tables, "env_config"), keys_in(tables, "difficulty")
     task_app.forward_to_app(key_map, "environment.env_config", app_environments, difficulty)
     task_app.forward_to_app(

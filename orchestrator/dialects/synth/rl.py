@@ -71,6 +71,7 @@ def translate_rl(key_map: KeyMap) -> None:
     training.translate_topology(key_map)
     _sampling(key_map)
     task_app.report_unsupported_sampling(key_map, POLICIES)
+    task_app.forward_vision(key_map, POLICIES)
     task_app.forward_to_app(key_map, "environment.env_config", ["rollout.env_config"])
     task_app.forward_to_app(key_map, "environment.policy_config", ["rollout.policy_config"])
     translate_rewards(key_map)
@@ -85,7 +86,8 @@ def _model(key_map: KeyMap) -> None:
     training.translate_adapter(
         key_map, dict.fromkeys(keys_in(["model", "policy"], "trainer_mode"), TRAINER_MODES)
     )
-    key_map.warn_ignored(["model.supports_vision"], "models are given text only", neutral=[False])
+    key_map.boolean("model.supports_vision")
+    key_map.ignore("model.supports_vision", "a model that sees is shown the task app's images")
 
 
 def _algorithm(key_map: KeyMap) -> None:

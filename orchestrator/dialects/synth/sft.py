@@ -42,7 +42,7 @@ def translate_sft(key_map: KeyMap) -> None:
     key_map.expect_job_kind("algorithm.method", "sft", "supervised_finetune")
     training.translate_model(key_map, "job.model")
     training.translate_adapter(key_map, MODES)
-    key_map.warn_ignored(["job.modalities"], "models are given text only", neutral=[["text"]])
+    _modalities(key_map)
     key_map.put("stages", [{"kind": "sft"}])
     key_map.sources["stages"] = "job"
     if paths := key_map.given("job.data", "job.data_path"):
@@ -56,6 +56,14 @@ def translate_sft(key_map: KeyMap) -> None:
     _precision(key_map)
     _validation(key_map)
     training.translate_compute(key_map)
+
+
+def _modalities(key_map: KeyMap) -> None:
+    listed = key_map.get(key := "job.modalities")
+    if isinstance(listed, list) and all(each in ("text", "image", "vision") for each in listed):
+        key_map.ignore(key, "the model is trained on whatever text and images the rows have")
+    else:
+        key_map.warn_ignored([key], "models are given only text and images", "list only those")
 
 
 def _devices(key_map: KeyMap) -> int:

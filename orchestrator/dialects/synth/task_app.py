@@ -11,6 +11,7 @@ from orchestrator.dialects.key_map import (
     keys_in,
     show_value,
 )
+from orchestrator.dialects.synth.training import HOSTED, matches
 from orchestrator.errors import did_you_mean
 
 # The native name, its spellings, and synth-ai's default.
@@ -57,17 +58,18 @@ def report_unsupported_sampling(key_map: KeyMap, tables: Sequence[str]) -> None:
         key_map.warn_ignored(
             keys_in(tables, name), "only temperature and top_p shape sampling", neutral=neutral
         )
-    # A switch that is off goes to the app, which might otherwise turn it on.
-    vision = key_map.given(*keys_in(tables, "use_vision image_only_mode"))
-    key_map.warn_ignored(
-        [key for key, value in vision.items() if value is not False],
-        "models are given text only",
-        "set it to false",
-        unless_set=TASK_APP,
-    )
-    for key, value in vision.items():
-        if value is False:
-            key_map.put(f"environment.policy_config.{split_key(key)[-1]}", value, key)
+
+
+def forward_vision(key_map: KeyMap, tables: Sequence[str]) -> None:
+    """The app's policy writes the prompts, so it is what puts the images in them."""
+    for name in ("use_vision", "image_only_mode"):
+        key_map.copy(f"environment.policy_config.{name}", *keys_in(tables, name))
+    model, native = key_map.native_value("model.base"), "environment.policy_config.use_vision"
+    if key_map.native_value(native) is True and matches(HOSTED, model):
+        message = "has the app send images, so the model that replaces the hosted one must see"
+        key_map.report(
+            key_map.sources[native], message, "warning", unless_set=["model.base", native]
+        )
 
 
 def forward_to_app(

@@ -16,6 +16,7 @@ from orchestrator.environments.base import ChatEndpointInfo, Environment, Harnes
 from orchestrator.environments.observations import as_grade
 from orchestrator.environments.seats import as_seat_grades
 from orchestrator.errors import InputError, NoScoreError, OutageError
+from orchestrator.images.for_users import with_data_urls
 from orchestrator.records import Grade, Task
 from orchestrator.redaction import redact
 from orchestrator.runtime.child_processes import describe_exit, variables_without_secrets
@@ -77,7 +78,7 @@ class AgentHarness(Harness):
         variables = agent_variables(
             command, environment.inherited, chat, self._group_seed, reward_file
         )
-        stdin = json.dumps(self._task.row).encode() + b"\n"
+        stdin = json.dumps(with_data_urls(self._task.row)).encode() + b"\n"
         try:
             await process.run(command.argv, command.cwd, variables, stdin)
             if process.flood:

@@ -1,4 +1,4 @@
-"""Turns what an MCP server sends into what a model is shown: schemas, and results as text."""
+"""Turns what an MCP server sends into what a model is shown: schemas and results."""
 
 import json
 from itertools import count
@@ -7,6 +7,9 @@ from urllib.parse import unquote
 
 from orchestrator.data.messages import Tool
 from orchestrator.data.tools import read_schemas
+from orchestrator.environments.image_finder import ImageFinder, warn_of_hidden_images
+from orchestrator.images.formats import FORMATS
+from orchestrator.images.messages import Piece
 from orchestrator.plain_data import to_plain_data
 from orchestrator.redaction import redact
 
@@ -15,6 +18,7 @@ Json = dict[str, Any]
 MAX_RESULT_CHARACTERS = 100_000
 MAX_INLINED_VALUES = 10_000
 DEFINITIONS = ("$defs", "definitions")
+IMAGE_TYPES = {"image/jpg", *(f"image/{name.lower()}" for name in FORMATS)}
 
 
 def tool_schema(listed: Json, name: str) -> Tool:
@@ -58,13 +62,45 @@ def _pointed_to(node: Any, reference: str) -> Any:
     return node
 
 
-def result_text(result: Json) -> str:
-    """Structured content is shown only in place of text, since servers repeat it there."""
+def result_pieces(result: Json, sees_images: bool) -> list[Piece]:
+    """Raises `ImageError`. A model that cannot see is told that there is an image."""
     parts = result.get("content", [])
-    texts = list(map(_part_text, parts))
-    if "structuredContent" in result and not any(part.get("text") for part in parts):
-        texts.append(json.dumps(result["structuredContent"], ensure_ascii=False))
+    if not sees_images:
+        if any(map(_image_data, parts)):
+            warn_of_hidden_images()
+        return [result_text(result)]
+    finder = ImageFinder()
+    texts = [
+        finder.added(data) if (data := _image_data(part)) else finder.replaced(_part_text(part))
+        for part in parts
+    ]
+    if _structured(result):
+        shown, data = len(finder.found), finder.replaced(result["structuredContent"])
+        if not shown or len(finder.found) == shown:  # or it repeats the parts' images
+            texts.append(json.dumps(data, ensure_ascii=False))
+    pieces = finder.pieces("\n".join(filter(None, texts)))
+    return [shortened(each) if isinstance(each, str) else each for each in pieces]
+
+
+def result_text(result: Json) -> str:
+    texts = [*map(_part_text, result.get("content", [])), _structured(result)]
     return shortened("\n".join(filter(None, texts)))
+
+
+def _structured(result: Json) -> str:
+    """Structured content is shown only in place of text, since servers repeat it there."""
+    has_text = any(part.get("text") for part in result.get("content", []))
+    if has_text or "structuredContent" not in result:
+        return ""
+    return json.dumps(result["structuredContent"], ensure_ascii=False)
+
+
+def _image_data(part: Json) -> str | None:
+    """The Base64 of an image, or of a resource that is one, in a format that can be read."""
+    held = part.get("resource", part)
+    is_image = str(held.get("mimeType")).lower() in IMAGE_TYPES
+    data = held.get("data") or held.get("blob")
+    return f"data:image/png;base64,{data}" if is_image and data else None
 
 
 def shortened(text: str) -> str:

@@ -11,10 +11,23 @@ from orchestrator.data.messages import Tool as Schema
 from orchestrator.data.tools import tool_name
 from orchestrator.environments.base import ToolRun
 from orchestrator.environments.mcp.connection import ServerLostError
-from orchestrator.environments.mcp.content import Json, result_text, shortened, tool_schema
+from orchestrator.environments.mcp.content import (
+    Json,
+    result_pieces,
+    result_text,
+    shortened,
+    tool_schema,
+)
 from orchestrator.environments.mcp.servers import EpisodeServer, SharedServer, connect
 from orchestrator.environments.mcp.transports import request_headers
-from orchestrator.environments.tools import Tool, ToolUnavailableError, timed_out, warn_once
+from orchestrator.environments.tools import (
+    CallContext,
+    Tool,
+    ToolResult,
+    ToolUnavailableError,
+    timed_out,
+    warn_once,
+)
 from orchestrator.errors import (
     MAX_TRACEBACK_CHARACTERS,
     InputError,
@@ -24,11 +37,11 @@ from orchestrator.errors import (
     did_you_mean,
 )
 from orchestrator.plain_data import to_plain_data
-from orchestrator.records import Task, ToolCall
+from orchestrator.records import ToolCall
 from orchestrator.redaction import redact
 from orchestrator.runtime.concurrency import clean_up, timeout_paused
 from orchestrator.runtime.open_files import raise_open_file_limit
-from orchestrator.runtime.user_calls import CallTimeoutError, FunctionCaller
+from orchestrator.runtime.user_calls import CallTimeoutError
 
 
 @dataclass(frozen=True)
@@ -39,22 +52,21 @@ class McpTool(Tool):
     server: SharedServer | EpisodeServer
     is_process: bool
 
-    async def run(
-        self, call: ToolCall, task: Task, caller: FunctionCaller, timeout_s: float | None
-    ) -> tuple[ToolRun, str]:
+    async def run(self, call: ToolCall, context: CallContext) -> ToolResult:
+        timeout_s = context.timeout_s
         try:
             result = await self.server.call(self.own_name, to_plain_data(call.arguments), timeout_s)
+            if not result.get("isError"):
+                return ToolRun(call.name), result_pieces(result, context.sees_images)
         except CallTimeoutError:
-            return timed_out(call.name, timeout_s), ""
+            return timed_out(call.name, timeout_s), []
         except ServerLostError as error:
             raise ToolUnavailableError(call.name, self.is_process) from ConnectionError(str(error))
         except RunError:
             raise
-        except Exception as error:  # the result breaks the protocol, or the tool's output schema
-            return self._failed(call, shortened(describe_error(error)), is_returned=False), ""
-        if result.get("isError"):
-            return self._failed(call, result_text(result) or "the call failed", True), ""
-        return ToolRun(call.name), result_text(result)
+        except Exception as error:  # a result breaks the protocol or its schema, or has a bad image
+            return self._failed(call, shortened(describe_error(error)), is_returned=False), []
+        return self._failed(call, result_text(result) or "the call failed", True), []
 
     def _failed(self, call: ToolCall, error: str, is_returned: bool) -> ToolRun:
         """A server often keeps the cause from the model, and writes it to its stderr."""

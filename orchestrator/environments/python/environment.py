@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from orchestrator.config.seats import SeatsConfig
+from orchestrator.data.row_images import row_images
 from orchestrator.data.tasks import SeedList
 from orchestrator.environments.base import (
     ChatEndpointInfo,
@@ -31,6 +32,8 @@ from orchestrator.errors import (
     indented,
     user_traceback,
 )
+from orchestrator.images.for_users import with_pictures
+from orchestrator.images.messages import images_in
 from orchestrator.plugins import load_function
 from orchestrator.records import Grade, Message, Task, Turn
 from orchestrator.runtime.user_calls import StatefulCaller
@@ -69,7 +72,7 @@ class EpisodeFactory:
     def __call__(self, row: dict[str, Any], seed: int) -> Any:
         given = {"task": row, "seed": seed}
         keywords = {name: given[name] for name in self._wanted} | dict(self._options)
-        return self._factory(**copy.deepcopy(keywords))
+        return self._factory(**with_pictures(copy.deepcopy(keywords)))
 
 
 class PythonEnvironment(Environment):
@@ -118,7 +121,9 @@ class PythonEnvironment(Environment):
             own = {str(first): opening} | opening.others
             prompts = [own[seat] for seat in self.seating.trained_seats if own[seat].messages]
         if prompts:
-            self._initial[task.id] = max(prompts, key=lambda each: len(str(each.messages)))
+            self._initial[task.id] = max(
+                prompts, key=lambda each: (len(images_in(each.messages)), len(str(each.messages)))
+            )
 
     def check_task(self, task: Task) -> InitialObservation | None:
         return self._initial.get(task.id)
@@ -151,7 +156,8 @@ class _UserEpisode:
     async def call(self, method: str, *arguments: Any) -> Any:
         if not self.has(method):
             raise InputError(f"the factory's {type(self.value).__name__} has no method `{method}`")
-        return await self.caller.call(getattr(self.value, method), *copy.deepcopy(arguments))
+        given = map(with_pictures, copy.deepcopy(arguments))
+        return await self.caller.call(getattr(self.value, method), *given)
 
     async def close(self) -> None:
         try:
@@ -172,7 +178,7 @@ class PythonSession(Session):
     async def prepare(self) -> InitialObservation:
         await self._episode.make()
         _check_methods(self._episode.value)
-        messages = as_prompt(await self._episode.call("prepare"))
+        messages = as_prompt(await self._episode.call("prepare"), row_images(self._task.row))
         tools = _as_tools(getattr(self._episode.value, "tools", None))
         self._toolbox = self._toolbox_of(tools)
         if not (self._has_graders or self._episode.has("advance") or self._episode.has("grade")):
@@ -188,7 +194,7 @@ class PythonSession(Session):
 
     async def advance(self, turn: Turn) -> StepResult:
         called = await self._toolbox.answer(
-            turn.tool_calls, self._task, self._episode.caller, self.tool_timeout_s
+            turn.tool_calls, self._task, self._episode.caller, self.tool_timeout_s, self.sees_images
         )
         if not self._episode.has("advance"):
             return called
@@ -251,7 +257,7 @@ class SeatedSession(PythonSession):
         mover = turn.seat
         assert mover is not None
         called = await self._toolboxes[mover].answer(
-            turn.tool_calls, self._task, self._episode.caller, self.tool_timeout_s
+            turn.tool_calls, self._task, self._episode.caller, self.tool_timeout_s, self.sees_images
         )
         # Passing the text on to another seat must not give away this one's thinking.
         given = await self._episode.call("advance", replace(turn, text=after_thinking(turn.text)))

@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.data.prompts import row_template
 from orchestrator.data.rows import list_columns
+from orchestrator.environments.image_finder import stands_for_image
 from orchestrator.environments.tools import BadCallError
 from orchestrator.errors import InputError, describe_error, did_you_mean
 from orchestrator.integrations.openenv.client import ErrorReply
@@ -149,6 +150,11 @@ def _tool(name: str, description: str, parameters: Json) -> Json:
     return {"type": "function", "function": function}
 
 
+def _is_part(part: Any) -> bool:
+    """An `ImageFinder` has replaced an image by text."""
+    return isinstance(part, dict) or stands_for_image(part)
+
+
 class ObservationFormatter:
     """Renders observations with the config's templates: `system`, `prompt` and `observation`."""
 
@@ -185,8 +191,9 @@ class ObservationFormatter:
                 raise BadCallError(message)
             case _ if "observation" in self._templates:
                 return self.text(observation)
-            case {"result": {"content": [*parts]}} if all(isinstance(p, dict) for p in parts):
-                return "\n".join(to_text(part.get("text", "[not text]")) for part in parts)
+            case {"result": {"content": [*parts]}} if all(map(_is_part, parts)):
+                texts = (p if isinstance(p, str) else p.get("text", "[not text]") for p in parts)
+                return "\n".join(map(to_text, texts))
             case {"result": result}:
                 return to_text(result)
         return self.text(observation)

@@ -7,8 +7,10 @@ from typing import Any
 
 from orchestrator.config.environment import RemoteConfig
 from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
+from orchestrator.environments.image_finder import ImageFinder
 from orchestrator.environments.tools import MAX_CALLS, TOO_MANY_CALLS, BadCallError
 from orchestrator.errors import InputError
+from orchestrator.images.messages import with_pieces
 from orchestrator.integrations.openenv.actions import (
     ACT,
     ActionSettings,
@@ -26,6 +28,7 @@ from orchestrator.integrations.openenv.client import (
     OpenEnvSocket,
     OpenEnvStep,
 )
+from orchestrator.integrations.openenv.screens import with_screens
 from orchestrator.integrations.remote import ServiceReply, is_transient
 from orchestrator.records import Message, Task, ToolCall, Turn
 from orchestrator.runtime.http import HttpError
@@ -147,7 +150,9 @@ class OpenEnvSession(Session):
             raise InputError("the episode is over as soon as it is reset; check `reset`")
         self._steps.append(start)
         tools = self._actions.tools if isinstance(self._actions, ToolActions) else []
-        return InitialObservation(self._formatter.initial_messages(start.observation), tools)
+        finder = ImageFinder()
+        messages = self._formatter.initial_messages(self._found(start.observation, finder))
+        return InitialObservation([self._shown(each, finder) for each in messages], tools)
 
     async def advance(self, turn: Turn) -> StepResult:
         actions, before = self._actions, len(self._steps)
@@ -171,10 +176,11 @@ class OpenEnvSession(Session):
 
     async def _answer_text(self, actions: TextActions, reply: str) -> Message:
         try:
-            content = self._formatter.text(await self._send_action(actions.action_for(reply)))
+            observation = await self._send_action(actions.action_for(reply))
         except BadCallError as error:
-            content = f"Error: {error}"
-        return {"role": "user", "content": content}
+            return {"role": "user", "content": f"Error: {error}"}
+        content = self._formatter.text(self._found(observation, finder := ImageFinder()))
+        return self._shown({"role": "user", "content": content}, finder)
 
     async def _answer_call(self, actions: ToolActions, call: ToolCall, number: int) -> Message:
         show = self._formatter.tool_result if actions.is_mcp else self._formatter.text
@@ -183,9 +189,19 @@ class OpenEnvSession(Session):
                 raise BadCallError(TOO_MANY_CALLS)
             if self._steps[-1].done:
                 raise BadCallError("the episode is over")
-            return call.result(show(await self._send_action(actions.action_for(call))))
+            observation = await self._send_action(actions.action_for(call))
+            result = call.result(show(self._found(observation, finder := ImageFinder())))
         except BadCallError as error:
             return call.result(f"Error: {error}")
+        return self._shown(result, finder)
+
+    def _found(self, observation: dict[str, Any], finder: ImageFinder) -> dict[str, Any]:
+        """To a model that cannot see, a screen stays the numbers that it is."""
+        fields = with_screens(observation) if self.sees_images else observation
+        return {name: finder.replaced(each) for name, each in fields.items()}
+
+    def _shown(self, message: Message, finder: ImageFinder) -> Message:
+        return with_pieces(message, finder.shown(message["content"], self.sees_images))
 
     async def _send_action(self, action: dict[str, Any]) -> dict[str, Any]:
         """An action whose reply is lost may have been taken, so it is never sent again."""

@@ -190,6 +190,11 @@ class SynthEnvConfig(SynthConfig):
     observation: Annotated[Text, AfterValidator(_template)] | None = None
     """A Jinja template that turns an observation's fields into a message. Default: its `text`
     field, or else a line for each field."""
+    use_vision: bool = False
+    """Whether each observation's image, such as Crafter's screen, follows its text. A template can
+    instead place one, as `{{ observation_image_data_url }}`."""
+    image_only_mode: bool = False
+    """Whether the image is shown in place of the text."""
     tools: list[RemoteTool] = []
     """What the model may call. Default: Crafter's `interact` and `interact_many`. For any other
     environment, `rlrun serve-env` then writes the whole conversation."""
@@ -216,6 +221,13 @@ class SynthEnvConfig(SynthConfig):
                 f"only Crafter's tools are built in; describe those of `{self.env_name}` in "
                 "[[environment.tools]], or for `rlrun serve-env` remove `system` and `observation`"
             )
+        if self.takes_conversation and (self.use_vision or self.image_only_mode):
+            raise ValueError(
+                "`rlrun serve-env` sends its environment's images by itself; remove `use_vision` "
+                "and `image_only_mode`, or describe another service's [[environment.tools]]"
+            )
+        if self.image_only_mode and self.observation:
+            raise ValueError("`image_only_mode` leaves `observation` without effect; remove one")
         if len({tool.name for tool in self.tools}) < len(self.tools):
             raise ValueError("two tools have the same name; remove or rename one")
         return self
@@ -232,6 +244,8 @@ class SynthEnvConfig(SynthConfig):
                 tools=[tool.model_dump() for tool in self.tools] or crafter.TOOLS,
                 default_view=crafter.crafter_view if self.is_crafter else None,
                 redact=service.redact,
+                adds_images=self.use_vision or self.image_only_mode,
+                shows_text=not self.image_only_mode,
             )
         host = HostedService(service, self.env_name, self.env_config)
         return env_service.SynthEnvironment(

@@ -10,8 +10,10 @@ from referencing import Registry
 from orchestrator.data.prompts import row_template
 from orchestrator.data.tasks import SeedList
 from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
+from orchestrator.environments.image_finder import ImageFinder, stands_for_image
 from orchestrator.environments.tools import MAX_CALLS, TOO_MANY_CALLS
 from orchestrator.errors import InputError, describe_error, did_you_mean
+from orchestrator.images.messages import Piece, with_pieces
 from orchestrator.integrations.remote import ServiceReply, is_transient
 from orchestrator.integrations.synth.hosted_episode import HostedEpisode, HostedService
 from orchestrator.integrations.synth.protocol import (
@@ -31,7 +33,7 @@ MAX_FIELD_CHARACTERS = 2000
 
 
 class SynthFormatter:
-    """Turns observations into text, and validates the model's tool calls."""
+    """Turns observations into messages, and validates the model's tool calls."""
 
     def __init__(
         self,
@@ -40,7 +42,10 @@ class SynthFormatter:
         tools: list[dict[str, Any]],
         default_view: Callable[[dict[str, Any]], str | None] | None,
         redact: Callable[[str], str],
+        adds_images: bool = False,
+        shows_text: bool = True,
     ) -> None:
+        self._adds_images, self._shows_text = adds_images, shows_text
         self._system, self._default_view, self._redact = system, default_view, redact
         self._template = row_template(template, "observation") if template else None
         self._schemas = [{"type": "function", "function": tool} for tool in tools]
@@ -53,11 +58,26 @@ class SynthFormatter:
 
     def initial_observation(self, observation: dict[str, Any]) -> InitialObservation:
         messages = [{"role": "system", "content": self._system}] if self._system else []
-        messages.append({"role": "user", "content": self.text(observation)})
-        return InitialObservation(messages, self._schemas)
+        prompt = with_pieces({"role": "user"}, self.pieces(observation))
+        if self._adds_images and "images" not in prompt:
+            fields = self._redact(", ".join(observation))
+            raise InputError(
+                f"the first observation has no image, only {fields:.800}; remove `use_vision` and "
+                "`image_only_mode`"
+            )
+        return InitialObservation([*messages, prompt], self._schemas)
 
-    def text(self, observation: dict[str, Any]) -> str:
-        return self._redact(to_text(self._render(observation)))
+    def pieces(self, observation: dict[str, Any]) -> list[Piece]:
+        """An observation has the same image in several fields, and it is shown once."""
+        finder = ImageFinder()
+        fields = {name: finder.replaced(each) for name, each in observation.items()}
+        text = self._redact(to_text(self._render(fields)))
+        pieces = finder.pieces(text) if self._template else finder.shown(text, sees_images=None)
+        if not (self._adds_images and finder.found):
+            return pieces
+        images = dict.fromkeys(finder.pieces("".join(map(finder.added, [*finder.found]))))
+        kept = pieces if self._shows_text else []
+        return [*kept, *(each for each in images if each not in kept)]
 
     def clean_info(self, info: Any) -> Any:
         """A step's `info`, redacted and without large fields, for saving."""
@@ -91,7 +111,11 @@ class SynthFormatter:
             return view
         if isinstance(text := observation.get("text"), str):
             return text
-        shown = (item for item in observation.items() if not _is_too_large(*item))
+        shown = (
+            (key, value)
+            for key, value in observation.items()
+            if not (_is_too_large(key, value) or stands_for_image(value))
+        )
         return "\n".join(f"{key}: {to_text(value)}" for key, value in shown if value is not None)
 
 
@@ -220,7 +244,8 @@ class SynthSession(Session):
                 errors += 1
             else:
                 reply = await self._episode.step({"tool": call.name, "args": call.arguments})
-                results.append(call.result(self._formatter.text(reply.observation)))
+                shown = self._formatter.pieces(reply.observation)
+                results.append(with_pieces(call.result(""), shown))
                 infos.append(self._formatter.clean_info(reply.info))
                 reward, is_over = reward + (reply.reward or 0.0), reply.is_over
         return StepResult(results, reward, is_over, info={"tool_errors": errors, "steps": infos})

@@ -105,9 +105,9 @@ class Observation(_Fields):
     """The fields that every environment's observation has."""
 
     text: str
-    """The new messages, joined."""
+    """The text of the new messages, joined."""
     messages: list[Message]
-    """The whole conversation that the model is to see."""
+    """The whole conversation that the model is to see. Images are in `image_url` parts."""
     new_messages: NonNegativeInt
     """How many of them follow the last reply."""
     resets: bool

@@ -5,8 +5,10 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from orchestrator.environments.base import InitialObservation, Session, StepResult, ToolRun
+from orchestrator.environments.image_finder import ImageFinder
 from orchestrator.environments.tools import ToolUnavailableError
 from orchestrator.errors import NoScoreError, OutageError, RunError
+from orchestrator.images.messages import with_pieces
 from orchestrator.integrations.synth.hosted_episode import HostedEpisode
 from orchestrator.integrations.synth.protocol import (
     REPLY_TOOL,
@@ -30,14 +32,16 @@ class ServedSession(Session):
         await self._episode.create()
         seen, info = self._read_state()
         self.reads_tokens, self.grades_actions = info.reads_tokens, info.grades_actions
-        return InitialObservation(seen.messages, seen.tools, seen.continue_final_message)
+        return InitialObservation(
+            list(map(self._message, seen.messages)), seen.tools, seen.continue_final_message
+        )
 
     async def advance(self, turn: Turn) -> StepResult:
         reply = WholeReply.of(turn, turn.message or {"content": turn.text})
         state = await self._episode.step({"tool": REPLY_TOOL, "args": reply.arguments})
         seen, info = self._read_state()
         return StepResult(
-            seen.messages[len(seen.messages) - seen.new_messages :],
+            list(map(self._message, seen.messages[len(seen.messages) - seen.new_messages :])),
             info.turn_reward,
             state.done,
             seen.resets,
@@ -61,6 +65,17 @@ class ServedSession(Session):
 
     async def close(self) -> None:
         await self._episode.close()
+
+    def _message(self, sent: Message) -> Message:
+        """The service cannot know whether the model sees. One that does not gets a note for a
+        tool's image, as it would from an MCP server here."""
+        if not isinstance(parts := sent.get("content"), list):
+            return sent
+        finder = ImageFinder()
+        if sent.get("role") == "tool" and not self.sees_images:
+            text = "".join(part.get("text") or finder.added(part) for part in parts)
+            return with_pieces(sent, finder.shown(text, self.sees_images))
+        return with_pieces(sent, (part.get("text") or finder.read(part) for part in parts))
 
     def _read_state(self) -> tuple[Observation, StepInfo]:
         """Raises what the environment raised there, so that it is reviewed as a local one's is."""

@@ -14,6 +14,7 @@ from orchestrator.records import ToolCall, Turn
 from tests.integrations.harness import start
 from tests.integrations.synth.fakes import KEY, TOOL, Hosted, first
 from tests.loopback import HANG_UP, Reply
+from tests.pictures import encoded, shown, url
 
 
 @pytest.fixture(autouse=True)
@@ -198,3 +199,31 @@ def test_a_hosted_environment_gets_its_config_and_seeds_and_shows_its_tools():
 def test_synths_own_service_needs_the_tools_described():
     with Hosted() as server, pytest.raises(InputError, match="only Crafter's tools"):
         start(kind="synth_env", url=server.url, env_name="sokoban")
+
+
+class Drawn(Hosted):
+    def observe(self, total):
+        screen = {
+            "observation_image_base64": encoded(total),
+            "observation_image_data_url": url(total),
+        }
+        return {"total": total} | screen
+
+
+@pytest.mark.parametrize(
+    ("settings", "first_seen", "later"),
+    [
+        ({}, ["total: 7"], ["total: 8\nterminated: false"]),
+        ({"use_vision": True}, ["total: 7", 7], ["total: 8\nterminated: false", 8]),
+        ({"image_only_mode": True}, [7], [8]),
+        ({"observation": "{{ observation_image_base64 }} Go."}, [7, " Go."], [8, " Go."]),
+    ],
+)
+def test_the_screen_is_shown_once_if_the_config_asks_for_it(settings, first_seen, later):
+    opening, step = play(Drawn(), turns(turn(1)), **settings)
+    assert (shown(opening.messages[0]), shown(step.observations[0])) == (first_seen, later)
+
+
+def test_use_vision_needs_an_image():
+    with pytest.raises(InputError, match="the first observation has no image, only total"):
+        play(Hosted(), turns(), use_vision=True)

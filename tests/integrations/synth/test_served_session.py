@@ -20,6 +20,7 @@ from orchestrator.rollout.runner import GroupRequest, RolloutRunner
 from orchestrator.validation.runner import load_config
 from tests.integrations.harness import chat_server, run_harness, start
 from tests.integrations.synth.serving import GAMES, OWN, served, write_config
+from tests.pictures import red_of, shown
 from tests.project import write_lines
 
 SOURCE = """
@@ -154,3 +155,25 @@ def test_a_task_app_client_learns_the_sizes_of_its_own_environment(tmp_path):
     local = load_config(path).environment[0].build(None)
     with served(path) as client, chat_server("?", local.eval_tasks[1].row["word"]) as model:
         assert asyncio.run(play(client.url, model.url)) == (len(local.train_tasks), 64, 1.5)
+
+
+def test_images_reach_the_client_and_survive_a_snapshot(tmp_path, monkeypatch):
+    monkeypatch.setattr(Player, "sees_images", True)
+    source = """
+        from PIL import Image
+        class Own:
+            def prepare(self): return ["Start.", Image.new("RGB", (6, 4), (1, 0, 0))]
+            def advance(self, turn): return Image.new("RGB", (6, 4), (len(turn.answer), 0, 0)), 1, False
+    """
+    path = write_config(tmp_path, OWN, source)
+    (local,) = load_config(path).environment
+    with served(path) as client:
+        remote = SynthEnvConfig(kind="synth_env", url=client.url, env_name=local.kind)
+        through = rollouts(remote, ["go"], max_turns=2)
+        state = client.create(local.kind, seed=0)
+        saved = client.call("/env/snapshot", env_id=state["env_id"])
+        restored = client.call("/env/restore", snapshot_id=saved["snapshot_id"])
+    assert list(map(shown, through[0].messages)) == [["Start.", 1], ["go"], [2], ["go"], [2]]
+    assert restored["observation"] == state["observation"]
+    assert state["observation"]["text"] == "Start."
+    assert red_of(state["observation"]["observation_image_data_url"]) == 1

@@ -9,6 +9,9 @@ from typing import Any
 
 from orchestrator.environments.base import InitialObservation, Session, StepResult
 from orchestrator.errors import describe_error
+from orchestrator.images.files import data_url
+from orchestrator.images.for_users import with_data_urls
+from orchestrator.images.messages import images_in, text_without_images
 from orchestrator.inference.engine import ContextLimitError
 from orchestrator.integrations.games.base import Game
 from orchestrator.integrations.synth.protocol import (
@@ -64,7 +67,8 @@ class EpisodeSnapshot:
     @property
     def size(self) -> int:
         said = [each.arguments for each in self.replies if each]
-        return len(json.dumps([said, self.messages])) + len(self.saved.state if self.saved else b"")
+        text = json.dumps([said, with_data_urls(list(self.messages))])
+        return len(text) + len(self.saved.state if self.saved else b"")
 
 
 class ClientModel(TextChatModel):
@@ -109,7 +113,7 @@ class RecordedSession(Session):
         self.outcomes: list[StepResult] = []
 
     async def prepare(self) -> InitialObservation:
-        self.own.tool_timeout_s = self.tool_timeout_s
+        self.own.tool_timeout_s, self.own.sees_images = self.tool_timeout_s, self.sees_images
         self.opening = await self.own.prepare()
         self.reads_tokens, self.grades_actions = self.own.reads_tokens, self.own.grades_actions
         if self._saved:
@@ -271,17 +275,19 @@ class ServedEpisode:
             )
         else:
             new, resets = len(seat.context), False
+        latest = seat.context[len(seat.context) - new :]
         seen = Observation(
-            text="\n\n".join(each["content"] for each in seat.context[len(seat.context) - new :]),
-            messages=seat.context,
+            text="\n\n".join(map(text_without_images, latest)),
+            messages=with_data_urls(seat.context),
             new_messages=new,
             resets=resets,
             tools=seat.tools,
             continue_final_message=self._session.opening.continue_final_message and not seat.turns,
         )
-        before = sum(turn.reward for turn in seat.turns[:-1])
+        before, images = sum(turn.reward for turn in seat.turns[:-1]), images_in(latest)
         return {
             **seen.model_dump(),
+            **({"observation_image_data_url": data_url(images[-1])} if images else {}),
             **games.observation_fields(self.start.served.config, self._task, seat.turns),
             "reward_last": rounded_sum([self.total_reward, -before]),
             "total_reward": self.total_reward,

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, Positi
 from orchestrator.config.section import TopP, Url
 from orchestrator.data.messages import MessageError, read_messages
 from orchestrator.errors import RunError
+from orchestrator.images.for_users import with_data_urls
 from orchestrator.inference.engine import ContextLimitError, ReplyError, SamplingParams
 from orchestrator.integrations.synth.protocol import REPLY_TOOL, Call, WholeReply
 from orchestrator.integrations.synth.server.environment import INTERACT
@@ -82,7 +83,8 @@ class Policy:
         )
 
     def request_body(self, request: ChatRequest) -> Json:
-        return {"model": self.settings.model} | self._model.request_body(request, request.messages)
+        messages = with_data_urls(request.messages)
+        return {"model": self.settings.model} | self._model.request_body(request, messages)
 
     async def reply(self, request: ChatRequest) -> Reply:
         """Raises `ContextLimitError` if the conversation is too long, and otherwise `ApiError`."""

@@ -28,7 +28,7 @@ from typing import Any
 
 from orchestrator.environments.base import ChatEndpointInfo
 from orchestrator.errors import InputError, describe_error, user_traceback
-from orchestrator.integrations.verifiers.worker.package import LoadRequest, Package
+from orchestrator.integrations.verifiers.worker.package import LoadRequest, Package, image_url
 from orchestrator.records import Grade
 from orchestrator.runtime.shutdown import exit_with_parent
 
@@ -174,5 +174,9 @@ def _drop_old_output() -> None:
         os.lseek(2, 0, os.SEEK_SET)
 
 
+def _as_text(value: object) -> str:
+    return image_url(value) or str(value)
+
+
 def _line(**message: object) -> bytes:
-    return f"{json.dumps(message, default=str)}\n".encode()
+    return f"{json.dumps(message, default=_as_text)}\n".encode()

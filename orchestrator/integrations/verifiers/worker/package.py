@@ -1,5 +1,6 @@
 """What the worker needs of a package, whichever convention it follows."""
 
+import base64
 import hashlib
 import json
 from abc import ABC, abstractmethod
@@ -11,6 +12,9 @@ from typing import Any, NamedTuple
 
 from orchestrator.environments.base import ChatEndpointInfo
 from orchestrator.errors import InputError, describe_error
+from orchestrator.images.files import encode_png
+from orchestrator.images.formats import media_type_of
+from orchestrator.images.values import is_pil_image
 from orchestrator.records import Grade
 
 LABELS = frozenset({"idx", "id", "name", "example_id"})
@@ -85,5 +89,20 @@ class Package(ABC):
     def digest(self, task: Any) -> int:
         """Equal for tasks that differ only in their ids or names."""
         content = {key: value for key, value in self.content(task).items() if key not in LABELS}
-        text = json.dumps(content, default=repr)
+        text = json.dumps(content, default=lambda value: _pixel_hash(value) or repr(value))
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6])
+
+
+def _pixel_hash(value: Any) -> str | None:
+    """The `repr` of a PIL image has its address, and nothing of what it shows."""
+    if not is_pil_image(value):
+        return None
+    return f"{value.size} {hashlib.sha256(value.convert('RGBA').tobytes()).hexdigest()}"
+
+
+def image_url(value: Any) -> str | None:
+    """A `data:` URL, if the value is a PIL image or the bytes of an image."""
+    data = encode_png(value) if is_pil_image(value) else value
+    if not isinstance(data, bytes) or not (media_type := media_type_of(data)):
+        return None
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
