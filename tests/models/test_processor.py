@@ -89,7 +89,7 @@ def test_a_saved_model_keeps_its_budget_and_its_template(vision_model, tmp_path,
 def test_an_adapter_keeps_its_budget_and_says_how_it_differs_from_its_base(vision_model, tmp_path):
     source = ModelSource(str(vision_model("idefics3")), max_pixels=256)
     model = load_model(source, torch.device("cpu"), torch.float32)
-    save_model(add_lora(model, LoraConfig(rank=2), source, seed=0), tmp_path)
+    save_model(add_lora(model, LoraConfig(rank=2), None, seed=0), tmp_path)
     later, image = processor_of(tmp_path), tiny_vision.image(1)
     assert later.expansion(image) == load_processor(source).expansion(image)
     assert later.changed_settings == {"size": {"longest_edge": 16}, "do_image_splitting": False}
