@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.config.model import ModelConfig
 from orchestrator.errors import InputError
 from orchestrator.images.messages import images_in, pieces_of, with_pieces
+from orchestrator.models.families import VISION_FAMILIES
 from orchestrator.models.vision.processor import Processor, load_processor
 from orchestrator.models.vision.processor_settings import PROCESSOR_TEMPLATE_FILE
 from orchestrator.records import Image, ImageSpan, Message, ModelInput, ToolCall
@@ -39,8 +40,8 @@ MAX_JOINED_TOKENS = 64
 """How many tokens are tried together for a whole character, before they count as invalid."""
 INVALID = "\N{REPLACEMENT CHARACTER}"
 CANNOT_SEE = (
-    "the model cannot read images, and this conversation has one; use a vision-language model "
-    "whose checkpoint has its processor's files"
+    "the model cannot read images, and this conversation has one; use a checkpoint that has its "
+    f"processor's files, of one of these types: {', '.join(sorted(VISION_FAMILIES))}"
 )
 
 # transformers gives a template only plain data, so the time is a table that a macro reads.

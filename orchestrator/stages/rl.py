@@ -12,7 +12,7 @@ from orchestrator.config.issues import Issue
 from orchestrator.config.settings import GSPO_UPDATES_PER_STEP, Settings
 from orchestrator.config.stages import CRITIC, POLICY, REFERENCE, ModelRole, describe_length
 from orchestrator.inference.engine import SamplingParams
-from orchestrator.records import Group, ModelInput, Rollout, Segment, split_by_seat
+from orchestrator.records import Group, Rollout, Segment, split_by_seat
 from orchestrator.seeding import derive_seed
 from orchestrator.stages.base import StepOutput, TrainingContext, TrainingMethod, TrainingStage
 from orchestrator.stages.critic import (
@@ -199,12 +199,13 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
         return {"fresh_logprob_gap": gap["logprob_gap_mean"]}
 
     async def _sample_again(self, rollout: Rollout) -> Rollout:
-        prompt = rollout.segments[0].prompt_token_ids
+        prompt = rollout.segments[0].prompt
         length = min(GAP_CHECK_TOKENS, rollout.turns[0].token_count)  # so it fits in the context
         seed = derive_seed(rollout.seed, "sampler check")
         params = SamplingParams(length, self._rollout.temperature, seed=seed)
-        sample = await self._engine.sample(ModelInput.from_tokens(prompt), params)
-        segment = Segment(prompt, sample.token_ids, [1] * len(sample.token_ids), sample.logprobs)
+        sample = await self._engine.sample(prompt, params)
+        ids, images = sample.token_ids, list(prompt.images)
+        segment = Segment(list(prompt.token_ids), ids, [1] * len(ids), sample.logprobs, images)
         return replace(rollout, segments=[segment])
 
 

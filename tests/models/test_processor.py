@@ -107,3 +107,11 @@ def test_a_text_model_and_a_checkpoint_without_a_processor_have_none(
     ignored = shutil.ignore_patterns("*processor_config.json")
     bare = shutil.copytree(vision_model("gemma3"), tmp_path / "bare", ignore=ignored)
     assert (processor_of(tiny_model), processor_of(bare)) == (None, None)
+
+
+def test_a_family_whose_tower_is_unknown_has_no_processor(vision_model, tmp_path):
+    folder = shutil.copytree(vision_model("idefics3"), tmp_path / "llava")
+    own = json.loads((folder / "config.json").read_text())
+    llava = {"model_type": "llava", "image_token_index": own["image_token_id"]}
+    (folder / "config.json").write_text(json.dumps(llava))
+    assert processor_of(folder) is None

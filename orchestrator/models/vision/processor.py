@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.errors import InputError, describe_error, require_extra
 from orchestrator.images.files import ImageError, pixels
+from orchestrator.models.families import VISION_FAMILIES
 from orchestrator.models.vision.processor_settings import (
     BUDGET_KEYS,
     IMAGE_FILE,
@@ -129,9 +130,7 @@ class Processor:
     def _own(self) -> Any:
         require_extra("vision", "PIL")
         try:
-            own = _load(self._source, self.settings)
-            if not getattr(own, "image_token", None):
-                raise ValueError("it has no token for an image")
+            return _load(self._source, self.settings)
         except InputError:
             raise
         except Exception as error:
@@ -139,7 +138,6 @@ class Processor:
                 f"cannot load the processor of {self._source.location}, so the model cannot read "
                 f"images: {describe_error(error).strip().splitlines()[0]}"
             ) from error
-        return own
 
 
 def load_processor(
@@ -147,13 +145,14 @@ def load_processor(
 ) -> Processor | None:
     """Returns None for a model that cannot read images. `tokenizer` saves loading the source's."""
     config = source.config()
-    placeholder_id = getattr(config, "image_token_id", None)
-    if placeholder_id is None or not (settings := read_settings(source.find_file)):
+    if config.model_type not in VISION_FAMILIES:
+        return None
+    if not (settings := read_settings(source.find_file)):
         return None
     named = {getattr(config, f"{name}_token_id", None) for name in _MARKS_IN_CONFIG}
     added = (source.tokenizer() if tokenizer is None else tokenizer).get_added_vocab()
     tokens = {text: n for text, n in added.items() if n in named or _OTHER_MARKS.fullmatch(text)}
-    if placeholder_id not in tokens.values():
+    if (placeholder_id := config.image_token_id) not in tokens.values():
         return None
     return Processor(source, settings.with_budget(source.max_pixels), placeholder_id, tokens)
 
