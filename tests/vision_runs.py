@@ -46,6 +46,9 @@ def check_a_run_with_images(folder, model, *overrides):
     assert max(metrics["logprob_gap_max"] for metrics in run.metrics) < 1e-3
     _assert_the_saved_model_scores_as_reported(run, model)
     resumed = stopped(project, "rl", 2, *SETTINGS, *overrides)
+    checkpoint = resumed.path / "checkpoints/rl/step-000001"
+    kept, saved = (tiny_vision.plain_processor(each) for each in (checkpoint, run.path / "model"))
+    assert kept.image_processor.to_dict() == saved.image_processor.to_dict()
     resumed.resume()
     assert outcome(resumed) == outcome(run)
 

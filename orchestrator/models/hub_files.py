@@ -8,6 +8,7 @@ REQUIRED_FILES = (
     "chat_template.jinja",
 )  # fmt: skip
 """A model cannot do without these, if its repository has them."""
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 OTHER_FORMATS = ["*/*", "consolidated*"]
 
 

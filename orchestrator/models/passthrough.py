@@ -1,5 +1,6 @@
 """What a checkpoint holds that `transformers` does not load, and that is saved again:
-its processor's settings, with the pixel budget, and tensors such as the layers for speculative decoding."""
+its processor's settings, with the pixel budget, and tensors such as the layers for speculative
+decoding."""
 
 import json
 import re

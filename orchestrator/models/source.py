@@ -26,9 +26,8 @@ from orchestrator.config.model import ModelConfig
 from orchestrator.errors import InputError, describe_error
 from orchestrator.heartbeat import writing_to
 from orchestrator.models.families import TOKEN_TABLE, usable_context
-from orchestrator.models.hub_files import download_snapshot
+from orchestrator.models.hub_files import PROCESSOR_TEMPLATE_FILE, download_snapshot
 from orchestrator.models.support import why_unsupported
-from orchestrator.models.vision.processor_settings import PROCESSOR_TEMPLATE_FILE
 from orchestrator.store.layout import is_adapter_folder
 
 DEFAULT_SERVED_CONTEXT = 32_768

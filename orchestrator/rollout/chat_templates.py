@@ -16,8 +16,8 @@ from orchestrator.config.model import ModelConfig
 from orchestrator.errors import InputError
 from orchestrator.images.messages import images_in, pieces_of, with_pieces
 from orchestrator.models.families import VISION_FAMILIES
+from orchestrator.models.hub_files import PROCESSOR_TEMPLATE_FILE
 from orchestrator.models.vision.processor import Processor, load_processor
-from orchestrator.models.vision.processor_settings import PROCESSOR_TEMPLATE_FILE
 from orchestrator.records import Image, ImageSpan, Message, ModelInput, ToolCall
 from orchestrator.rollout.chat_format import ChatFormat
 from orchestrator.rollout.chat_model import cut_at_stop

@@ -115,3 +115,14 @@ def test_a_family_whose_tower_is_unknown_has_no_processor(vision_model, tmp_path
     llava = {"model_type": "llava", "image_token_index": own["image_token_id"]}
     (folder / "config.json").write_text(json.dumps(llava))
     assert processor_of(folder) is None
+
+
+def test_gemmas_stored_pan_and_scan_acts_as_in_the_plain_processor(vision_model, tmp_path):
+    folder = shutil.copytree(vision_model("gemma3"), tmp_path / "model")
+    file = folder / "preprocessor_config.json"
+    crops = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8, "pan_and_scan_max_num_crops": 4, "pan_and_scan_min_ratio_to_activate": 1.2}  # fmt: skip
+    file.write_text(json.dumps(json.loads(file.read_text()) | crops))
+    processor, plain = processor_of(folder), tiny_vision.plain_processor(folder)
+    for image in (tiny_vision.image(1, 16, 16), tiny_vision.image(1, 900, 300)):
+        assert_prepares_as(processor, plain, image)
+        assert processor.token_count(image) <= processor.settings.cost().tokens

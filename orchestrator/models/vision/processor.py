@@ -21,7 +21,6 @@ from orchestrator.models.vision.processor_settings import (
 from orchestrator.records import Image
 
 if TYPE_CHECKING:
-    from torch import Tensor
     from transformers import PreTrainedTokenizerBase
 
     from orchestrator.models.source import ModelSource
@@ -92,7 +91,7 @@ class Processor:
         """The rows and columns of its placeholders, for a model whose positions count them."""
         return self.settings.grid(image.width, image.height)
 
-    def tensors(self, image: Image) -> dict[str, "Tensor"]:
+    def tensors(self, image: Image) -> dict[str, Any]:
         """The model's arguments for a batch with this one image, other than the text's."""
         expected, picture = self.expansion_ids(image), pixels(image)
         with _naming(image):
@@ -166,10 +165,11 @@ def _load(source: "ModelSource", settings: ProcessorSettings) -> Any:
 
     config = source.config()
     name = settings.own.get("processor_class") or settings.image.get("processor_class")
-    family = getattr(transformers, name or "", None) or transformers.PROCESSOR_MAPPING[type(config)]
+    named = getattr(transformers, name or "", None)
+    family: Any = named or transformers.PROCESSOR_MAPPING[type(config)]
     file = source.find_file(PROCESSOR_FILE if "image_processor" in settings.own else IMAGE_FILE)
     assert file
-    stored = transformers.AutoImageProcessor.from_pretrained(  # type: ignore[no-untyped-call]
+    stored = transformers.AutoImageProcessor.from_pretrained(
         file.parent, backend="pil", config=config, trust_remote_code=False
     )
     accepted = inspect.signature(family.__init__).parameters

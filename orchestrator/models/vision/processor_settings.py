@@ -14,7 +14,6 @@ from orchestrator.errors import InputError
 
 IMAGE_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
 PROCESSOR_FILES = (IMAGE_FILE, PROCESSOR_FILE, "video_preprocessor_config.json")
-PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 BUDGET_KEYS = ("size", "do_image_splitting", "min_pixels", "max_pixels")
 
 
