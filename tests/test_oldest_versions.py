@@ -30,6 +30,9 @@ TESTS = (
     # So would a kernel under another name, for which training falls back to separate rows.
     "tests/models/test_tree_forward.py::test_each_distinct_token_is_computed_once_and_the_head_sees_one",
     "tests/models/test_lora.py",
+    # Without torchvision, the oldest `AutoProcessor` loads nothing, so these do without it.
+    "tests/models/test_processor.py::test_the_budget_bounds_an_images_placeholders",
+    "tests/rollout/test_image_prompts.py::test_the_text_of_vision_tokens_stays_text",
     # Whole runs, of experts with all weights, and of an adapter after SFT.
     f"{RESUMES}[rl-4-mixtral-variant2]",
     f"{RESUMES}[rl-3-llama-variant4]",

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.errors import InputError, describe_error, require_extra
@@ -13,8 +14,6 @@ from orchestrator.images.files import ImageError, pixels
 from orchestrator.models.families import VISION_FAMILIES
 from orchestrator.models.vision.processor_settings import (
     BUDGET_KEYS,
-    IMAGE_FILE,
-    PROCESSOR_FILE,
     ProcessorSettings,
     read_settings,
 )
@@ -29,6 +28,12 @@ _MARKS_IN_CONFIG = ("image", "video", "vision_start", "vision_end", "boi", "eoi"
 _OTHER_MARKS = re.compile(
     r"<fake_token_around_image>|<global-img>|<row_\d+_col_\d+>|<\|vision_pad\|>"
 )
+_IMAGE_PROCESSORS = {
+    "gemma3": ("gemma3", "Gemma3"),
+    "idefics3": ("idefics3", "Idefics3"),
+    "smolvlm": ("smolvlm", "SmolVLM"),
+}
+"""Their modules and names. All of Qwen's families use Qwen2-VL's."""
 _TEXT_KEYS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
@@ -135,7 +140,7 @@ class Processor:
         except Exception as error:
             raise InputError(
                 f"cannot load the processor of {self._source.location}, so the model cannot read "
-                f"images: {describe_error(error).strip().splitlines()[0]}"
+                f"images: {' '.join(describe_error(error).split()):.300}"
             ) from error
 
 
@@ -167,15 +172,12 @@ def _load(source: "ModelSource", settings: ProcessorSettings) -> Any:
     name = settings.own.get("processor_class") or settings.image.get("processor_class")
     named = getattr(transformers, name or "", None)
     family: Any = named or transformers.PROCESSOR_MAPPING[type(config)]
-    file = source.find_file(PROCESSOR_FILE if "image_processor" in settings.own else IMAGE_FILE)
-    assert file
-    stored = transformers.AutoImageProcessor.from_pretrained(
-        file.parent, backend="pil", config=config, trust_remote_code=False
-    )
     accepted = inspect.signature(family.__init__).parameters
     arguments = {key: value for key, value in settings.own.items() if key in accepted}
     arguments |= dict.fromkeys(family.get_attributes())
-    arguments["image_processor"] = type(stored).from_dict(dict(settings.image))
+    arguments["image_processor"] = _image_processor(config.model_type).from_dict(
+        dict(settings.image)
+    )
     arguments["tokenizer"] = source.tokenizer()  # a new one, since some processors change theirs
     for_images = type(family.__name__, (family,), {"check_argument_for_proper_class": _accept})
     with ExitStack() as patches:
@@ -183,6 +185,13 @@ def _load(source: "ModelSource", settings: ProcessorSettings) -> Any:
         if getattr(module := inspect.getmodule(family), "num2words", True) is None:
             patches.enter_context(patch.object(module, "num2words", str))
         return for_images(**arguments)
+
+
+def _image_processor(model_type: str) -> Any:
+    """Imported from its own module, since `transformers` 5.17 hides it without torchvision."""
+    module, name = _IMAGE_PROCESSORS.get(model_type, ("qwen2_vl", "Qwen2VL"))
+    own = import_module(f"transformers.models.{module}.image_processing_pil_{module}")
+    return getattr(own, f"{name}ImageProcessorPil")
 
 
 def _accept(*_: object) -> None:
