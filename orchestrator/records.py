@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, compress, pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, SupportsBytes
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.thinking import ReplyParts, assistant_parts
@@ -24,6 +24,14 @@ OVERLONG_PENALTY = "overlong_penalty"
 ROUNDING_ERROR = 1e-12
 
 
+class Content(Protocol):
+    """Bytes, or an object that fetches them, such as a piece of a temporary file."""
+
+    def __bytes__(self) -> bytes: ...
+
+    def __hash__(self) -> int: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Image:
     """An image file, which the hash of its bytes names."""
@@ -33,7 +41,7 @@ class Image:
     width: int
     """This and the height are those of the picture when it is turned upright."""
     height: int
-    source: SupportsBytes | Path = field(compare=False, repr=False, metadata={"is_saved": False})
+    source: Content | Path = field(compare=False, repr=False, metadata={"is_saved": False})
     """The file's content, or where that is. `images.files.file_content` reads either."""
 
     def __deepcopy__(self, memo: object) -> Self:

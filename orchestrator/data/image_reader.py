@@ -173,7 +173,7 @@ class ImageReader(RowReader):
         if not earlier:
             return self._read_column(row, column)
         values = listed_values(column_value(row, column))
-        if all(self._read(each, column) in earlier for each in values):
+        if all(self._image(each, column) in earlier for each in values):
             return []
         raise ImageError(f"`{column}` and another column hold images; name one in the key `images`")
 
@@ -198,7 +198,9 @@ class ImageReader(RowReader):
             add_folder_columns(row)
         is_shown = any(looks_like_image(v) for c in usual for v in listed_values(row.get(c)))
         for column in sorted(row.keys() - {find_column(row, each) for each in usual}):
-            values = [each for each in listed_values(row[column])[:1] if not is_url(each)]
+            values = [
+                each for each in listed_values(row[column])[:1] if is_path(each) or not is_url(each)
+            ]
             # Beside an image, a mere name is usually that of its file.
             if values and looks_like_image(values[0]) and not (is_shown and is_path(values[0])):
                 self.has_candidates = True
@@ -215,7 +217,7 @@ class ImageReader(RowReader):
         holder, key = place_of(row, column)
         if key is None:
             return []
-        images = [self._read(each, column) for each in listed_values(holder[key])]
+        images = [self._image(each, column) for each in listed_values(holder[key])]
         if images:
             holder[key] = images if isinstance(decoded(holder[key]), list) else images[0]
         return images
@@ -228,18 +230,18 @@ class ImageReader(RowReader):
         for number, message in messages_in(messages):
             for part in image_parts(message):
                 if given := unwrapped(part) or part.get("value"):
-                    found.append(self._read(given, f"{column}.{number}.content"))
+                    found.append(self._image(given, f"{column}.{number}.content"))
                     held = "value" if part.get("value") else "image"  # the first is LlamaFactory's
                     part.clear()
                     part |= {"type": "image", held: found[-1]}
             if values := listed_values(message.get("images")):  # as Ollama has them
-                message["images"] = [self._read(v, f"{column}.{number}.images") for v in values]
+                message["images"] = [self._image(v, f"{column}.{number}.images") for v in values]
                 found += message["images"]
         if found:
             row[key] = messages
         return found
 
-    def _read(self, value: Any, column: str) -> Image:
+    def _image(self, value: Any, column: str) -> Image:
         self.has_candidates = True
         try:
             source = image_source(value, self._folders)

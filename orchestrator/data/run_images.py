@@ -26,7 +26,7 @@ class UsualColumns(Enum):
 
     SHOWN = "shown"
     SHOWN_IF_READABLE = "the model is not known"
-    TEXT_MODEL = "the model reads only text"
+    TEXT_MODEL = "the model cannot read images"
     OLDER_RUN = "the run began without them"
 
 

@@ -69,7 +69,7 @@ def _bare_png(data: bytes) -> bytes | None:
 
 def _bare_jpeg(data: bytes) -> bytes | None:
     """It ends with the first picture. Cameras append others, and even videos."""
-    kept, position = [], 0
+    kept, position = list[bytes](), 0
     while marker := JPEG_MARKER.search(data, position):
         if (kind := marker[0][1]) == JPEG_END:
             return b"".join([*kept, data[position : marker.end()]])

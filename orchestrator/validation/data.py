@@ -103,6 +103,8 @@ class StageData:
     prompt_images: Sequence[Size] = ()
     """The sizes of the images in the prompt that has most. `row_images` is of a stage's rows."""
     row_images: Sequence[Size] = ()
+    rows_with_images: dict[str, str] = field(default_factory=dict)
+    """By the key of each file whose messages have images, the first such row."""
     has_unread_rows: bool = False
     """Whether some rows are known only at launch, as those on the hub are."""
     trained: list[TaskSelection] = field(default_factory=list)
@@ -387,6 +389,8 @@ class _StageReader:
         else:
             data.longest_prompt_characters = _longer(data.longest_prompt_characters, length)
             data.prompt_images = costlier(data.prompt_images, rows.scan.image_sizes)
+        if rows.file and (number := rows.scan.first_with_images):
+            data.rows_with_images[rows.key] = rows.row_name(number)
         for cause, issue in absent_column_issues(rows):
             self._add_once((issue.key, cause.columns), issue)
         self._add(*row_issues(rows), *template_issues(rows))

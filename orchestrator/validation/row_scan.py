@@ -144,6 +144,8 @@ class Scan:
     to be left out."""
     longest_characters: int = 0
     """The length of the longest prompt, or of the longest whole row that a stage trains on."""
+    first_with_images: int | None = None
+    """The number of the first row whose messages have an image."""
     image_sizes: Sequence[Size] = ()
     """Those of the row that has the most images, and then the most pixels."""
 
@@ -270,6 +272,7 @@ class _Scanner:
         scan.longest_characters = max(scan.longest_characters, length)
         if images := images_in(messages):
             sizes = [(each.width, each.height) for each in images]
+            scan.first_with_images = scan.first_with_images or number
             scan.image_sizes = costlier(scan.image_sizes, sizes)
 
     def _add_rendering_error(self, number: int, task: Task, error: RowError) -> None:

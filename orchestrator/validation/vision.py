@@ -1,6 +1,4 @@
-"""Checks that the model can see a stage's images, and that they fit in its limits on tokens.
-
-The images of rows are checked with those rows."""
+"""Checks that the model can see a stage's images, and that they fit in its limits on tokens."""
 
 from collections.abc import Iterator
 
@@ -35,6 +33,21 @@ def check_model_sees(context: CheckContext) -> Iterator[Issue]:
             require_extra("vision", "PIL")
         except InputError as error:
             yield context.warning(key, f"shows pictures, but {error}", blocks_launch=True)
+
+
+@requires(Access.FILES)
+def check_rows_are_seen(run: RunContext) -> Iterator[Issue]:
+    """Preflight does this for the rows that are not known yet."""
+    for context in run.stages:
+        for key, row in run.data.stages[context.stage.name].rows_with_images.items():
+            if reason := why_blind(context.model_json):
+                message = f"{row} has an image, and {BASE} {reason}; name a model that sees"
+                yield context.stage.located(context.error(key, message, BASE))
+            try:
+                require_extra("vision", "PIL")
+            except InputError as error:
+                message = f"{row} has an image, but {error}. Until then, no image is decoded here"
+                yield context.stage.located(context.warning(key, message, blocks_launch=True))
 
 
 @requires(Access.FILES)
@@ -96,5 +109,5 @@ def _too_long(holder: str, tokens: int, name: str, limit: int) -> str:
     )
 
 
-RUN_CHECKS = (check_tower_is_used, check_images_fit)
+RUN_CHECKS = (check_rows_are_seen, check_tower_is_used, check_images_fit)
 STAGE_CHECKS = (check_model_sees,)

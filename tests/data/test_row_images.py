@@ -334,7 +334,7 @@ def test_a_data_set_is_read_from_memory_and_from_its_saved_folder(tmp_path):
 
 def validated(folder, rows, sees, kind="dataset", **keys):
     (folder / "model").mkdir(exist_ok=True)
-    own = {"model_type": "llama"} | ({"vision_config": {}} if sees else {})
+    own = {"model_type": "gemma3", "vision_config": {}} if sees else {"model_type": "llama"}
     (folder / "model/config.json").write_text(json.dumps(own))
     table = {"kind": kind, "eval" if kind == "dataset" else "data": write(folder, rows), **keys}
     tables = {"environment": table} if kind == "dataset" else {"stages": [table]}
@@ -366,7 +366,7 @@ def test_only_a_model_that_sees_needs_the_images_of_an_unnamed_column(folder, se
 def test_a_text_model_is_refused_rows_that_depend_on_their_images(folder, kind, row):
     ((severity, line, message),) = validated(folder, [row | {"image": "red.png"}], False, kind)[1]
     assert (severity, line) == ("error", 1)
-    assert "the model reads only text" in message
+    assert "the model cannot read images" in message
 
 
 def test_validation_notices_a_file_that_was_damaged_since_the_last_time(folder):

@@ -1,0 +1,65 @@
+"""Runs whose rows name image files."""
+
+import sys
+
+import pytest
+
+from tests import tiny_vision
+from tests.project import Project, rlrun, write_lines
+
+pytestmark = pytest.mark.slow
+
+
+def with_images(project):
+    for number in range(12):
+        tiny_vision.picture(number).save(project.folder / f"{number}.png")
+    rows = [{"prompt": "x", "image": f"{number}.png"} for number in range(12)]
+    write_lines(project.folder / "train.jsonl", rows)
+    return project
+
+
+@pytest.fixture
+def seeing(tmp_path):
+    return with_images(Project(tmp_path, tiny_vision.save(tmp_path / "model")))
+
+
+SHORT = "training.steps=1", "evaluation.instances=2"
+
+
+def test_a_resume_names_an_image_that_has_changed(seeing):
+    run = seeing.run(*SHORT)
+    assert all(len(each["messages"][0]["images"]) == 1 for each in run.rollouts("train"))
+    tiny_vision.picture(99).save(seeing.folder / "3.png")
+    assert "3.png has changed" in run.resume("--set", "training.steps=2", expect=2).output
+    assert "3.png has changed" in rlrun("regrade", run.path).output
+    run.resume("--set", "training.steps=2", "--force")
+    run.resume()
+
+
+def test_a_run_from_before_images_were_shown_keeps_its_tasks(seeing):
+    write_lines(seeing.folder / "train.jsonl", [{"prompt": f"{n}", "image": "gone.png"} for n in range(9)])  # fmt: skip
+    run = seeing.run(*SHORT, "environment.images=false")
+    saved, splits = run.path / "config.toml", (run.path / "splits.json").read_text()
+    saved.write_text(saved.read_text().replace("images = false\n", ""))
+    assert "the run began without them" in run.resume("--set", "training.steps=2").output
+    assert (run.path / "splits.json").read_text() == splits
+
+
+def test_a_text_model_is_refused_only_the_images_that_are_asked_for(project):
+    with_images(project)
+    (project.folder / "same.py").write_text("def row(row): return row")
+    for more in ((), ("environment.map=./same.py:row",)):
+        refusal = project.run(*SHORT, "environment.images=image", *more, expect=2).result.output
+        assert "train.jsonl:" in refusal
+        assert "vision tower" in refusal
+    write_lines(project.folder / "train.jsonl", [{"prompt": f"{n}", "image": "gone.png"} for n in range(9)])  # fmt: skip
+    assert "are not shown, since the model cannot" in project.run(*SHORT).result.output
+
+
+def test_without_pillow_files_are_still_checked_and_the_extra_is_named(seeing, monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    assert (result := rlrun("validate", seeing.config)).exit_code == 0
+    assert "`vision` extra" in result.output
+    assert "`vision` extra" in seeing.run(expect=2).result.output
+    (seeing.folder / "3.png").write_text("<html>")
+    assert "train.jsonl:4" in rlrun("validate", seeing.config).output
