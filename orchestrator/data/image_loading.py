@@ -32,7 +32,7 @@ class ImageLoader:
         if self._is_checked_only and not self._has_pillow:
             image = identify_image(source)
         else:
-            image = _read_content(source) if isinstance(source, bytes) else _read_file(source)
+            image = read_once(source)
         if isinstance(source, Path):
             self.images.setdefault(image.sha256, image)
             return image
@@ -48,6 +48,13 @@ class ImageLoader:
     @cached_property
     def _spool(self) -> "_Spool":
         return _Spool()
+
+
+def read_once(source: bytes | Path) -> Image:
+    """As `read_image`, but what has been decoded before is not decoded again."""
+    if isinstance(source, Path):
+        return _read_file(source)
+    return replace(_read_content(source), source=source)
 
 
 def _read_file(path: Path) -> Image:

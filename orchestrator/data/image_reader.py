@@ -1,11 +1,12 @@
 """Reads the images that rows name or hold, and puts an `Image` in the place of each."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.section import HubData, ImageColumns, ListedRows
+from orchestrator.config.section import ImageColumns
 from orchestrator.data.fingerprints import hash_texts
 from orchestrator.data.image_cells import (
     add_folder_columns,
@@ -148,7 +149,7 @@ class ImageReader(RowReader):
     ) -> Iterator[FileMessage]:
         """Adds to `found`, or says why not."""
         row, usual = item.row, self._rules.usual
-        if usual in (UsualColumns.TEXT_MODEL, UsualColumns.OLDER_RUN):
+        if not self._rules.shows_images:
             is_answered = self._columns.are_answered and row.get("messages") is None
             if usual is UsualColumns.TEXT_MODEL and (is_answered or asks_about_image(row)):
                 raise ImageError(
@@ -251,14 +252,7 @@ class ImageReader(RowReader):
 
     @cached_property
     def _folders(self) -> list[Path]:
-        """A relative path starts beside the rows or, failing that, in the working folder."""
-        source, working = self.source, self._rules.working_folder or Path.cwd()
-        if isinstance(source, HubData):
-            return [*[working / source.hub] * (working / source.hub).is_dir(), working]
-        if isinstance(source, ListedRows):
-            return [working]
-        file = self._run.originals.get(str(source), source)
-        return [Path(file).absolute().parent, working]
+        return replace(self._run, rules=self._rules).folders_of(self.source)
 
 
 def with_images(rows: RowReader, columns: ImageColumns) -> RowReader:

@@ -5,28 +5,32 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, Self
 
+from orchestrator.data.image_loading import read_once
 from orchestrator.data.python import describe_user_error, seeded_generators
+from orchestrator.data.readers import RowSource
 from orchestrator.data.rows import ABSENT, MalformedRowError, Row, parse_row, row_to_json
+from orchestrator.data.run_images import current_images
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
-from orchestrator.images.stored import with_stored_pictures
+from orchestrator.images.values import image_source
 from orchestrator.plugins import load_function
+from orchestrator.records import Image
 
 
 class RowMapper(ExitStack):
     """One pass of the function over the rows of a source. Use it in a `with` block."""
 
-    def __init__(self, import_path: str, columns: Iterable[str], source: object) -> None:
+    def __init__(self, import_path: str, columns: Iterable[str], source: RowSource) -> None:
         """`columns` are those of all the rows. A row gets null for each one that it lacks."""
         super().__init__()
         self.name = import_path.rpartition(":")[2]
         self.written: set[str] = set()
         """The columns that the function has added or changed in any row."""
         self._function, self._nulls = load_function(import_path), dict.fromkeys(columns)
-        self._folders = [Path(str(source)).absolute().parent, Path.cwd()]
+        images = current_images()
+        self._folders, self._gives_pictures = images.folders_of(source), images.rules.shows_images
         self._takes_index = _takes_index(self._function)
         self._async: tuple[ThreadPoolExecutor, asyncio.Runner] | None = None
 
@@ -38,8 +42,8 @@ class RowMapper(ExitStack):
         """Takes a row as JSON and returns it as JSON, or None if it is dropped."""
         beat()
         row = Row(self._nulls | parse_row(text))
-        if '"bytes"' in text:
-            row.update({k: with_stored_pictures(v, self._folders) for k, v in row.items()})
+        if self._gives_pictures and '"bytes"' in text:
+            row.update({name: self._with_pictures(value) for name, value in row.items()})
         try:
             result = self._function(row, index) if self._takes_index else self._function(row)
             if inspect.isawaitable(result):
@@ -62,6 +66,23 @@ class RowMapper(ExitStack):
         before = self._nulls | parse_row(text)  # the function may have changed `row` in place
         self.written.update(key for key in after if after[key] != before.get(key, ABSENT))
         return mapped
+
+    def _with_pictures(self, value: Any) -> Any:
+        """Decodes what `datasets` would. A faulty image is reported if the function keeps it."""
+        if isinstance(value, list):
+            return list(map(self._with_pictures, value))
+        if not isinstance(value, dict) or value.keys() != {"bytes", "path"}:
+            return value
+        try:
+            source = image_source(value, self._folders)
+            image = source if isinstance(source, Image) else read_once(source)
+        except InputError:
+            return value
+        from orchestrator.images.lazy_picture import StoredPicture
+
+        picture = StoredPicture.of(image)
+        picture.stored = value
+        return picture
 
     def _wait_for(self, result: Awaitable[Any]) -> Any:
         """Rows are read inside the run's event loop, so this needs a loop in another thread."""

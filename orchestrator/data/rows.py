@@ -18,7 +18,7 @@ from typing import Any, Final, Self
 from uuid import UUID
 
 from orchestrator.images.files import ImageError
-from orchestrator.images.stored import StoredPicture, stored_form
+from orchestrator.images.stored import stored_form
 from orchestrator.images.values import is_pil_image
 
 MAX_ROW_CHARACTERS = 16_000_000
@@ -313,14 +313,6 @@ def _object_to_json(members: Mapping[Any, Any], column: str | None, levels: int)
     return f"{{{','.join(pairs)}}}"
 
 
-def _picture_to_json(picture: Any, column: str, levels: int) -> str:
-    try:
-        stored = picture.as_stored() if isinstance(picture, StoredPicture) else stored_form(picture)
-    except ImageError as error:
-        raise MalformedRowError(f"`{column:.60}`: {error}") from None
-    return _object_to_json(stored, column, levels)
-
-
 def _to_json(value: Any, column: str, levels: int) -> str:
     """The `json` module would lose the spelling of numbers."""
     if levels < 0:
@@ -333,8 +325,6 @@ def _to_json(value: Any, column: str, levels: int) -> str:
                 return _ENCODER.encode(value)
             except ValueError:
                 raise MalformedRowError(f"`{column:.60}` holds too long a number") from None
-        case StoredPicture():
-            return _picture_to_json(value, column, levels)
         case Mapping():
             return _object_to_json(value, column, levels)
         case list() | tuple():
@@ -350,7 +340,10 @@ def _to_json(value: Any, column: str, levels: int) -> str:
         case bytes() | os.PathLike():
             return _ENCODER.encode(value_to_text(value))
     if is_pil_image(value):
-        return _picture_to_json(value, column, levels)
+        try:
+            return _object_to_json(stored_form(value), column, levels)
+        except ImageError as error:
+            raise MalformedRowError(f"`{column:.60}`: {error}") from None
     if callable(to_list := getattr(value, "tolist", None)):  # of numpy, pandas and torch
         return _to_json(to_list(), column, levels - 1)
     raise MalformedRowError(

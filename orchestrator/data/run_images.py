@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.config.kind import Needs
-from orchestrator.config.section import is_python_source
+from orchestrator.config.section import HubData, ListedRows, is_python_source
+from orchestrator.data.readers import RowSource
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
 from orchestrator.store import files
@@ -35,6 +36,10 @@ class ImageRules(NamedTuple):
     working_folder: Path | None = None
     """The one that the run was launched in, if it has been."""
 
+    @property
+    def shows_images(self) -> bool:
+        return self.usual in (UsualColumns.SHOWN, UsualColumns.SHOWN_IF_READABLE)
+
 
 DEFAULT_RULES = ImageRules()
 
@@ -56,6 +61,15 @@ class RunImages:
             yield
         finally:
             _run = outer
+
+    def folders_of(self, source: RowSource) -> list[Path]:
+        """A relative path starts beside the rows or, failing that, in the working folder."""
+        working = self.rules.working_folder or Path.cwd()
+        if isinstance(source, HubData):
+            return [*[working / source.hub] * (working / source.hub).is_dir(), working]
+        if isinstance(source, ListedRows):
+            return [working]
+        return [Path(self.originals.get(str(source), source)).absolute().parent, working]
 
     def save(self, run: Path, needs: Needs) -> None:
         """Keeps the sources of finished stages, which a resume does not read. Their files are

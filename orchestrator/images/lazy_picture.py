@@ -1,6 +1,6 @@
 """A PIL image that is decoded only when its pixels are needed. This module imports Pillow."""
 
-from typing import Any
+from typing import Any, Self
 
 import PIL.Image
 
@@ -15,7 +15,7 @@ class LazyPicture(PIL.Image.Image):
     """The file, for as long as the picture cannot have been changed."""
 
     @classmethod
-    def of(cls, image: Image) -> "LazyPicture":
+    def of(cls, image: Image) -> Self:
         picture = cls()
         picture._mode, picture._size, picture.unread = "RGB", (image.width, image.height), image
         return picture
@@ -28,3 +28,19 @@ class LazyPicture(PIL.Image.Image):
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """Another process may not be able to import rlrun."""
         return PIL.Image.frombytes, (self.mode, self.size, self.tobytes())
+
+
+class StoredPicture(LazyPicture):
+    """A `map` that was written for `datasets` expects a PIL image, and one that was written for the
+    Parquet file expects `{"bytes": ..., "path": ...}`. This serves both."""
+
+    stored: dict[str, Any]
+
+    def __getitem__(self, key: str) -> Any:
+        return self.stored[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.stored
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.stored.get(key, default)

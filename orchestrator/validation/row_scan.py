@@ -271,7 +271,8 @@ class _Scanner:
         length = sum([len(message.get("content") or "") for message in messages])
         scan.longest_characters = max(scan.longest_characters, length)
         if images := images_in(messages):
-            sizes = [(each.width, each.height) for each in images]
+            # Without Pillow, no size is known.
+            sizes = [(each.width, each.height) for each in images if each.width]
             scan.first_with_images = scan.first_with_images or number
             scan.image_sizes = costlier(scan.image_sizes, sizes)
 

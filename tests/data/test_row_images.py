@@ -294,13 +294,24 @@ def test_python_gives_and_is_given_pil_images(folder):
         "rows = [{'prompt': 'Q', 'image': Image.new('RGB', (8, 8), 'yellow')}]\n"
         "def invert(row): return {'image': [ImageOps.invert(row['image'].convert('RGB'))]}\n"
         "def shrink(row):\n"
-        "    assert row['image']['bytes']\n"
+        "    assert isinstance(row['image'], Image.Image) and row['image']['bytes']\n"
         "    row['image'].thumbnail((2, 2))\n"
         "    return row\n"
     )
     assert prompts(f"{folder}/own.py:rows", map=f"{folder}/own.py:invert") == [["[blue]Q"]]
     task = built(f"{folder}/own.py:rows", map=f"{folder}/own.py:shrink").eval_tasks[0]
     assert task.row["image"].width == 2
+
+
+def test_a_picture_that_python_never_touches_keeps_its_file(folder):
+    PIL.new("RGB", (4, 4)).save(folder / "a.jpg")
+    (folder / "own.py").write_text(
+        "from PIL import Image\n"
+        f"def rows(): yield {{'prompt': 'Q', 'image': Image.open('{folder}/a.jpg')}}\n"
+        "def measure(row): return {'size': row['image'].size}\n"
+    )
+    row = built(f"{folder}/own.py:rows", map=f"{folder}/own.py:measure").eval_tasks[0].row
+    assert (file_content(row["image"]), row["size"]) == ((folder / "a.jpg").read_bytes(), [4, 4])
 
 
 def test_the_images_of_a_parquet_file_do_not_stay_in_memory(tmp_path):

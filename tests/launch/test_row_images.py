@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from orchestrator.store.run_folder import RunFolder
 from tests import tiny_vision
 from tests.project import Project, rlrun, write_lines
 
@@ -19,8 +20,8 @@ def with_images(project):
 
 
 @pytest.fixture
-def seeing(tmp_path):
-    return with_images(Project(tmp_path, tiny_vision.save(tmp_path / "model")))
+def seeing(project, vision_model):
+    return with_images(Project(project.folder, vision_model("idefics3")))
 
 
 SHORT = "training.steps=1", "evaluation.instances=2"
@@ -39,8 +40,8 @@ def test_a_resume_names_an_image_that_has_changed(seeing):
 def test_a_run_from_before_images_were_shown_keeps_its_tasks(seeing):
     write_lines(seeing.folder / "train.jsonl", [{"prompt": f"{n}", "image": "gone.png"} for n in range(9)])  # fmt: skip
     run = seeing.run(*SHORT, "environment.images=false")
-    saved, splits = run.path / "config.toml", (run.path / "splits.json").read_text()
-    saved.write_text(saved.read_text().replace("images = false\n", ""))
+    folder, splits = RunFolder.open(run.path), (run.path / "splits.json").read_text()
+    folder.save_config(folder.saved_config().replace("images = false\n", ""))
     assert "the run began without them" in run.resume("--set", "training.steps=2").output
     assert (run.path / "splits.json").read_text() == splits
 
@@ -48,10 +49,10 @@ def test_a_run_from_before_images_were_shown_keeps_its_tasks(seeing):
 def test_a_text_model_is_refused_only_the_images_that_are_asked_for(project):
     with_images(project)
     (project.folder / "same.py").write_text("def row(row): return row")
-    for more in ((), ("environment.map=./same.py:row",)):
+    for more in ((), (f"environment.map={project.folder}/same.py:row",)):
         refusal = project.run(*SHORT, "environment.images=image", *more, expect=2).result.output
         assert "train.jsonl:" in refusal
-        assert "vision tower" in refusal
+        assert "cannot read images" in refusal
     write_lines(project.folder / "train.jsonl", [{"prompt": f"{n}", "image": "gone.png"} for n in range(9)])  # fmt: skip
     assert "are not shown, since the model cannot" in project.run(*SHORT).result.output
 
