@@ -58,6 +58,8 @@ class ImageReader(RowReader):
         self._image_columns = {columns.named} if columns.named else set[str]()
         self._doubts: dict[str, FileMessage] = {}
         """For each usual column, the first row that is wrong if the column holds images."""
+        self._passed_over: dict[str, int] = {}
+        """For each usual column, the first row in which it holds something else."""
         self._is_folder, self._has_warned = is_folder_metadata(self.source), False
 
     def scan(self) -> Iterator[ParsedRow | FileMessage]:
@@ -83,6 +85,11 @@ class ImageReader(RowReader):
                 yield from self._with_images(item)
             except ImageError as error:
                 yield FileMessage(item.number, str(error))
+        for column, number in self._passed_over.items():
+            if column not in self._image_columns and self._rules.usual is UsualColumns.SHOWN:
+                reason = f"`{column}` is not shown, since it has no path or bytes of an image"
+                message = f"{reason}; if that is meant, set `images = false`"
+                yield FileMessage(number, message, is_error=False, is_warning=True)
         if first is not None and not has_named:
             reason = f"no row has the column `{named}` that `images` names"
             yield FileMessage(None, f"{reason}; the first has {list_columns(first)}")
@@ -137,6 +144,7 @@ class ImageReader(RowReader):
         self.has_candidates = True
         if column in self._image_columns or any(looks_like_image(v, self._folders) for v in values):
             return True
+        self._passed_over.setdefault(column, item.number)
         if column not in self._doubts:
             reason = f"`{column}` holds images in other rows, but here {values[0]!r:.60}"
             self._doubts[column] = FileMessage(

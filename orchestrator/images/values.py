@@ -107,7 +107,7 @@ def looks_like_image(value: Any, folders: Sequence[Path] = ()) -> bool:
     """Tells an image, even a missing one, from a caption or the name of a container's image."""
     found = unwrapped(value)
     if not isinstance(found, str):
-        return isinstance(found, Image) or is_pil_image(found)
+        return isinstance(found, Image | bytes) or is_pil_image(found)
     if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:
         return True
     if (

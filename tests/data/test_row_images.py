@@ -107,6 +107,7 @@ def test_every_way_to_give_an_image_gives_the_same_one(folder, monkeypatch):
         ["red.png", None],
         '["red.png"]',
         "['red.png']",
+        str({"bytes": png("red"), "path": None}),
     ]
     empty = [None, "", [], {"bytes": None, "path": None}]
     rows = [{"prompt": "Q", "Image": each} for each in values + empty]
@@ -176,6 +177,8 @@ def test_a_fault_is_named_with_its_row(folder, row, message):
 def test_a_column_is_used_only_if_it_holds_images(folder, caplog):
     rows = [{"prompt": "Q", "image": each} for each in ("python:3.12", "ghcr.io/a/b", "a cat", 3)]
     assert prompts(write(folder, rows)) == [["Q"]] * 4
+    assert "`image` is not shown" in caplog.text
+    caplog.clear()
     with pytest.raises(InputError, match=r":1: `image` holds images in other rows, but here 'pyt"):
         prompts(write(folder, [*rows, {"prompt": "Q", "image": "red.png"}]))
     source = write(folder, [{"prompt": "Q", "image": "gone.png", "more": {"photo": "red.png"}}])
