@@ -25,6 +25,7 @@ from orchestrator.reporting.summary import run_status, summarize
 from orchestrator.runtime.child_processes import python_module
 from orchestrator.runtime.signals import STOP_DEADLINE_S
 from orchestrator.store import files
+from orchestrator.store.image_paths import rollout_with_paths
 from orchestrator.store.log import log_lines
 from orchestrator.store.outputs import saved_outputs
 from orchestrator.store.run_folder import RunFolder
@@ -130,7 +131,8 @@ class Run:
         self, *, set_name: str | None = None, stage: str | None = None, step: int | None = None
     ) -> Iterator[dict[str, Any]]:
         steps = None if step is None else range(step, step + 1)
-        return select_rollouts(self._folder, RolloutFilter(set_name, stage, steps))
+        found = select_rollouts(self._folder, RolloutFilter(set_name, stage, steps))
+        return map(rollout_with_paths, found)
 
     def wait(self) -> Self:
         """Shows the log until the run ends. An interrupt stops the run."""

@@ -72,7 +72,7 @@ def play(
     from orchestrator.play.choice import Choice
     from orchestrator.play.episodes import NoMoreRepliesError, play_group
     from orchestrator.play.replies import Keyboard, Script
-    from orchestrator.play.transcript import Transcript, as_saved
+    from orchestrator.play.transcript import Transcript
     from orchestrator.progress import Progress
     from orchestrator.runtime.output import kept_stream, output_to_stderr
     from orchestrator.runtime.signals import run_async
@@ -110,7 +110,8 @@ def play(
             say(f"The input {ending}", err=True)
             return
         if as_json:
-            _write_lines(stdout, (json.dumps(redact_data(as_saved(each))) for each in rollouts))
+            printed = map(transcript.as_printed, rollouts)
+            _write_lines(stdout, (json.dumps(redact_data(each)) for each in printed))
     if isinstance(replies, Script) and replies.left:
         unused = f"{len(replies.left):,} of the script's replies"
         say(f"warning: {unused} went unused; -n N plays more episodes", err=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -107,6 +107,7 @@ def show(
     """Print saved rollouts. By default it shows 10 from the newest training step."""
     from orchestrator.reporting.rollouts import select_groups, select_rollouts
     from orchestrator.reporting.transcripts import group_lines, rollout_lines
+    from orchestrator.store.image_paths import rollout_with_paths
     from orchestrator.store.run_folder import RunFolder
 
     if every and (limit or best or worst):
@@ -116,13 +117,17 @@ def show(
         eval_set, stage, step, task, status, min_reward, max_reward, best, worst, most
     )
     folder, shown, width = RunFolder.open(run), 0, terminal_width()
+
+    def line(rollout: dict[str, Any]) -> str:
+        return json.dumps(rollout_with_paths(rollout))
+
     if in_groups:
         for group in select_groups(folder, selection):
-            _print(map(json.dumps, group) if as_json else group_lines(group, width))
+            _print(map(line, group) if as_json else group_lines(group, width))
             shown += 1
     else:
         for rollout in select_rollouts(folder, selection):
-            _print([json.dumps(rollout)] if as_json else [*rollout_lines(rollout, width), ""])
+            _print([line(rollout)] if as_json else [*rollout_lines(rollout, width), ""])
             shown += 1
     if not shown:
         say(NONE_FOUND.capitalize(), err=True)

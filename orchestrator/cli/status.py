@@ -182,15 +182,14 @@ def export_rollouts(
 ) -> None:
     """Write the best rollouts of a training run or of an evaluation as SFT data."""
     from orchestrator.reporting.rollouts import best_rollouts
+    from orchestrator.store.image_paths import rollout_with_paths, write_rows_with_images
     from orchestrator.store.run_folder import RunFolder
-    from orchestrator.text_files import write_new_file
 
     rows = best_rollouts(RunFolder.open(run), stage, min_reward, per_task, eval_set)
-    text = "".join(json.dumps(row) + "\n" for row in rows)
     if out:
-        write_new_file(out, text)
+        write_rows_with_images(out, rows)
     else:
-        typer.echo(text, nl=False)
+        typer.echo("\n".join(json.dumps(rollout_with_paths(row)) for row in rows))
     say(f"{counted(len(rows), 'row')}, with a reward of {rows[-1]['reward']:g} or more", err=True)
 
 

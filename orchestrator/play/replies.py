@@ -14,6 +14,8 @@ from typing import Any, Protocol
 from orchestrator.data.messages import MessageError, read_messages
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import expected_wait
+from orchestrator.images.messages import with_pieces
+from orchestrator.images.values import is_image_part
 from orchestrator.plain_data import JSON_DECODER, MAX_DEPTH, to_plain_data
 from orchestrator.records import Message
 from orchestrator.rollout.tool_calls.values import skip_space
@@ -120,7 +122,8 @@ def _from_value(value: Any) -> Iterable[Message]:
         case list():
             return [reply for each in value for reply in _from_value(each)]
         case {"messages": messages}:
-            own = [each for each in read_messages(messages) if each["role"] == "assistant"]
+            said = list(map(_without_images, messages)) if isinstance(messages, list) else messages
+            own = [each for each in read_messages(said) if each["role"] == "assistant"]
             if isinstance(turns := value.get("turns"), list) and len(turns) != len(own):
                 raise ValueError(
                     "the rollout's messages hold other replies than its turns; list its turns' "
@@ -138,6 +141,15 @@ def _from_value(value: Any) -> Iterable[Message]:
         f"{value!r:.60} is not a reply; give text in quotes, or a message with `content` or "
         "`tool_calls`"
     )
+
+
+def _without_images(message: Any) -> Any:
+    """Only the replies of a saved rollout are used, so its images need not be at hand."""
+    if not isinstance(message, dict) or message.get("role") == "assistant":
+        return message
+    parts = content if isinstance(content := message.get("content"), list) else ()
+    has_images = message.get("images") or any(map(is_image_part, parts))
+    return with_pieces(message, ["[image]"]) if has_images else message
 
 
 class Keyboard:

@@ -3,10 +3,14 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
-from orchestrator.records import Grade, Message, Rollout, Turn
+from orchestrator.data.row_images import convert_images
+from orchestrator.records import Grade, Image, Message, Rollout, Turn
 from orchestrator.reporting.transcripts import (
     NEW_CONVERSATION,
     ending_lines,
@@ -20,6 +24,8 @@ from orchestrator.rollout.chat_model import ChatRequest, Reply
 from orchestrator.rollout.seat import SeatName
 from orchestrator.rollout.sent_replies import message_key
 from orchestrator.store.files import fields_of
+from orchestrator.store.image_paths import with_image_paths
+from orchestrator.store.images import ImageFolder
 from orchestrator.store.results import Line
 
 
@@ -73,7 +79,7 @@ class Transcript:
         if list(map(message_key, request.messages[: len(known)])) != list(map(message_key, known)):
             self._write([NEW_CONVERSATION])
             known = []
-        self._write(message_lines(request.messages[len(known) :], self._width))
+        self._write(self._lines(request.messages[len(known) :]))
         shown.context, shown.is_waiting = list(request.messages), True
         if request.continue_final_message:
             self._write(["-- the reply continues that message"])
@@ -101,7 +107,7 @@ class Transcript:
             unseen = rollout.messages[start + len(shown.context) :]
             if unseen and not (self.has_harness or shown.is_waiting):
                 self._turn_to(rollout.seat)
-                self._write(message_lines(unseen, self._width))
+                self._write(self._lines(unseen))
 
     def show_grades(self, rollouts: Sequence[Rollout], is_group: bool) -> None:
         """Leaves out a grade that has been shown, unless its group has changed it."""
@@ -113,6 +119,25 @@ class Transcript:
             names += [f"seat {rollout.seat}"] if rollout.seat else []
             heading = f"== {', '.join(names) or 'result'}: {outcome(saved, with_tokens=False)}"
             self._write([visible(heading), *ending_lines(saved, self._width)])
+
+    def as_printed(self, rollout: Rollout) -> Line:
+        """The rollout as `rlrun show --json` would print it."""
+        return as_saved(replace(rollout, messages=with_image_paths(rollout.messages, self._file)))
+
+    def _lines(self, messages: Sequence[Message]) -> Iterable[str]:
+        with_files = convert_images(list(messages), lambda i: replace(i, source=self._file(i)))
+        return message_lines(with_files, self._width)
+
+    def _file(self, image: Image) -> Path:
+        """A file that the player can open. It outlives the command, which a script ends at once."""
+        if isinstance(image.source, Path):
+            return image.source.absolute()
+        self._images.add([image])
+        return self._images.path(image)
+
+    @cached_property
+    def _images(self) -> ImageFolder:
+        return ImageFolder(Path(mkdtemp(prefix="rlrun-play-")))
 
     def _turn_to(self, seat: SeatName) -> _Shown:
         if seat != self._seat:

@@ -4,17 +4,23 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from operator import itemgetter
 from statistics import fmean, variance
 
 from orchestrator.config.graders import ADD_A_MEASURE
-from orchestrator.records import Group, Rollout
+from orchestrator.records import ROUNDING_ERROR, Group, Rollout
 from orchestrator.reporting import advice
 from orchestrator.reporting.evaluations import Evaluation, History
 from orchestrator.reporting.history import StageHistory, stage_histories
 from orchestrator.reporting.metrics import ABSOLUTE_REWARD, reward_key
-from orchestrator.reporting.no_signal import NEARLY_ALL, NoSignal, positive_weights, saved_weights
+from orchestrator.reporting.no_signal import (
+    NEARLY_ALL,
+    NoSignal,
+    is_near_best,
+    positive_weights,
+    saved_weights,
+)
 from orchestrator.reporting.text import dropped_settings_note, finding_line, interval
 from orchestrator.reporting.verdict import has_measure
 from orchestrator.store.results import Line, ResultFiles
@@ -64,6 +70,9 @@ class StepWindow:
     first_steps: Sequence[Line]
     """The stage's first steps."""
     results: ResultFiles
+    seen_rewards: set[float] = field(default_factory=set)
+    """Read when they are first needed. The windows of a stage share them, so that a stage whose
+    tasks are solved does not read its rollouts again at every step."""
 
     def mean(self, key: str) -> float:
         return _mean(self.steps, key)
@@ -87,12 +96,15 @@ class StepWindow:
 
     @property
     def has_learned_all(self) -> bool:
-        """Whether the reward has risen to nearly the full one, and none is seen to exceed that."""
+        """Whether the reward has risen to nearly the best, while some groups may still have
+        signal. A mean above the full reward shows that the best is not known."""
         full, key = self.full_reward, reward_key(self.steps[-1])
-        if not _mean(self.first_steps, key) < NEARLY_ALL * full <= self.mean(key):
+        start, now = _mean(self.first_steps, key), self.mean(key)
+        if not start < NEARLY_ALL * full <= now <= full + ROUNDING_ERROR:
             return False
-        seen = [r for line in (*self.first_steps, self.steps[-1]) for r in self.rollouts(line)]
-        return max(Group(seen).rewards, default=math.inf) <= full
+        for line in () if self.seen_rewards else (*self.first_steps, self.steps[-1]):
+            self.seen_rewards.update(Group(self.rollouts(line)).rewards)
+        return bool(self.seen_rewards) and is_near_best(now, [*self.seen_rewards], full)
 
     def finding(self, kind: str, title: str, evidence: str, advice: str) -> Finding:
         first, last = self.steps[0], self.steps[-1]
@@ -303,7 +315,7 @@ def stage_findings(stage: StageHistory, results: ResultFiles) -> list[Finding]:
         return []
     first_steps = stage.metrics[:WINDOW]
     whole = StepWindow(stage.metrics, first_steps, results)
-    end = StepWindow(stage.metrics[-WINDOW:], first_steps, results)
+    end = replace(whole, steps=stage.metrics[-WINDOW:])
     found = [rule(whole) or rule(end) for rule in (*SUDDEN, *LASTING)]
     if not any(each and each.kind in ("no_signal", "solved") for each in found):
         found.append(solved(end))
@@ -374,10 +386,12 @@ class FindingMonitor:
         self._folder, self._stage = folder, stage
         self._steps = folder.results.metrics(stage)
         self._logged_at: dict[str, int] = {}
+        self._seen_rewards: set[float] = set()
 
     def after_step(self, metrics: Line) -> None:
         self._steps.append(metrics)
-        recent = StepWindow(self._steps[-WINDOW:], self._steps[:WINDOW], self._folder.results)
+        steps, results = self._steps, self._folder.results
+        recent = StepWindow(steps[-WINDOW:], steps[:WINDOW], results, self._seen_rewards)
         for rule in (*SUDDEN, *LASTING) if len(self._steps) >= WINDOW else SUDDEN:
             if self._is_due(rule.__name__):
                 self._log(rule.__name__, rule(recent))

@@ -23,7 +23,7 @@ from orchestrator.reporting.evaluations import (
 from orchestrator.reporting.history import StageHistory, stage_histories
 from orchestrator.reporting.jinja import report_jinja
 from orchestrator.reporting.metrics import by_environment
-from orchestrator.reporting.rollouts import replies
+from orchestrator.reporting.rollouts import replies, text_of
 from orchestrator.reporting.verdict import improvement, training_verdict
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import printable
@@ -97,6 +97,7 @@ def _template(name: str) -> Template:
         "thinned": _thinned,
         "by_environment": by_environment,
         "replies": replies,
+        "text_of": text_of,
     }
     return jinja.get_template(name)
 

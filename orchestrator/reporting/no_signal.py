@@ -48,9 +48,8 @@ class NoSignal:
             return False
         for name, rewards in now.items():
             seen = [*(before[name] if rewards_differ(before[name]) else everywhere), *rewards]
-            near_best = min(seen) + NEARLY_ALL * (max(seen) - min(seen))
             full = min(1.0, sum(self._weights(name).values()) or 1.0)
-            if fmean(rewards) < max(near_best, NEARLY_ALL * full):
+            if not is_near_best(fmean(rewards), seen, full):
                 return False
         return not self._graders_at_zero
 
@@ -108,6 +107,11 @@ class NoSignal:
             for saved in self._results.training_rollouts(line["stage"], line["step"]):
                 groups[line["step"], saved["group"]].append(_without_penalty(saved))
         return split_by_seat(map(Group, groups.values()))
+
+
+def is_near_best(reward: float, seen: Sequence[float], full: float) -> bool:
+    """Whether a mean reward is nearly the `full` one, and nearly the best of those `seen`."""
+    return reward >= max(min(seen) + NEARLY_ALL * (max(seen) - min(seen)), NEARLY_ALL * full)
 
 
 def saved_weights(results: ResultFiles) -> dict[str, dict[str, float]]:

@@ -4,14 +4,14 @@ import heapq
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, dropwhile, groupby, islice, pairwise
 from typing import Literal
 
 from orchestrator.data.messages import whole_text
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.images.messages import pieces_of, with_pieces
+from orchestrator.images.messages import Piece, pieces_of
 from orchestrator.records import Grade, Image, Message, rewards_differ
 from orchestrator.reporting.evaluations import meets_threshold
 from orchestrator.store.results import Line
@@ -53,11 +53,19 @@ def conversations(rollout: Line) -> list[list[Message]]:
 
 def replies(rollout: Line) -> str:
     """Returns a single reply's text, or else the conversation from the first reply on."""
+    return _as_text(reply_pieces(rollout))
+
+
+def reply_pieces(rollout: Line) -> list[Piece]:
+    """Like `replies`, with the images of later observations in their places."""
     if len(turns := rollout["turns"]) == 1:
         last: Message = next(dropwhile(_is_no_reply, reversed(rollout["messages"])), {})
-        return text_of(last) if last.get("reasoning_content") else str(turns[0]["text"])
-    said = dropwhile(_is_no_reply, rollout["messages"])
-    return "\n".join(f"{message['role']}: {text_of(message)}" for message in said)
+        return [text_of(last) if last.get("reasoning_content") else str(turns[0]["text"])]
+    pieces: list[Piece] = []
+    for message in dropwhile(_is_no_reply, rollout["messages"]):
+        pieces += ["\n" * bool(pieces), f"{message['role']}: ", *shown_pieces(message)]
+    runs = groupby(pieces, lambda each: isinstance(each, str))
+    return [each for is_text, run in runs for each in ([_as_text(run)] if is_text else run)]
 
 
 def image_label(image: Image) -> str:
@@ -65,11 +73,19 @@ def image_label(image: Image) -> str:
     return f"[image {image.width}x{image.height} {image.sha256[:8]}]"
 
 
-def text_of(message: Message, show: Callable[[Image], str] = image_label) -> str:
+def shown_pieces(message: Message) -> list[Piece]:
+    """Like `text_of`, with the images in their places. A reply has none."""
+    return pieces_of(message) if message.get("images") else [text_of(message)]
+
+
+def _as_text(pieces: Iterable[Piece]) -> str:
+    return "".join(each if isinstance(each, str) else image_label(each) for each in pieces)
+
+
+def text_of(message: Message) -> str:
     """Returns a message as text. Tool calls and other structured content become JSON."""
     if message.get("images"):
-        pieces = (each if isinstance(each, str) else show(each) for each in pieces_of(message))
-        message = with_pieces(message, pieces)
+        message = message | {"content": _as_text(pieces_of(message))}
     calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
     return "\n".join(
         part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)

@@ -11,7 +11,7 @@ from itertools import pairwise, takewhile, zip_longest
 
 from orchestrator.records import Message
 from orchestrator.redaction import redact
-from orchestrator.reporting.rollouts import credit_of_turn, text_of
+from orchestrator.reporting.rollouts import credit_of_turn, image_label, text_of
 from orchestrator.store.results import Line
 from orchestrator.wording import counted
 
@@ -74,8 +74,11 @@ def outcome(rollout: Line, with_tokens: bool = True) -> str:
 
 
 def message_lines(messages: Iterable[Message], width: int) -> Iterator[str]:
+    """Their images must be files."""
     for message in messages:
         yield from labelled(message["role"], text_of(message), width)
+        for image in dict.fromkeys(message.get("images", ())):  # on one line, to be copied
+            yield visible(redact(f"-- {image_label(image)} is {image.source!s}"))
 
 
 def turn_lines(number: int, turn: Line, width: int) -> Iterator[str]:

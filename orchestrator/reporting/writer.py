@@ -10,6 +10,7 @@ from orchestrator.reporting.html.run_report import render_run_page
 from orchestrator.reporting.markdown import render_report
 from orchestrator.reporting.summary import summarize
 from orchestrator.store import files
+from orchestrator.store.permissions import restricted_copy
 from orchestrator.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ def write_reports(folder: RunFolder) -> dict[str, Any]:
     files.write_json(folder.summary, summary)
     files.write_text(folder.report, render_report(folder, summary))
     try:
-        files.write_text(folder.page, render_run_page(folder, summary))
+        _write(folder, folder.page, render_run_page(folder, summary))
     except Exception as error:  # the results are safe, and must not be called a failure
         name = folder.page.name
         log.warning("%s could not be written (%s); try `rlrun report`", name, describe_error(error))
@@ -42,11 +43,18 @@ def rebuild_reports(folder: RunFolder) -> dict[str, Any]:
         try:
             for path, text in list(_documents(folder, summary)):
                 if _phase(folder) == phase:
-                    files.write_text(path, text, is_shared=True)
+                    _write(folder, path, text, is_shared=True)
         except OSError as error:
             raise InputError(f"can't write a report in {folder.path}: {error.strerror}") from None
         if _phase(folder) == phase:
             return summary
+
+
+def _write(folder: RunFolder, path: Path, text: str, is_shared: bool = False) -> None:
+    """The page has thumbnails, so it is no more readable than the images."""
+    sources = folder.results.images.one_of_each_access() if path == folder.page else ()
+    with restricted_copy(path, sources, is_shared) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def _documents(folder: RunFolder, summary: dict[str, Any]) -> Iterator[tuple[Path, str]]:

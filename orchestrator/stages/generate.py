@@ -5,19 +5,17 @@ Samples are saved in chunks, and the rows are made from the saved chunks. So a r
 what is missing, and only one chunk is ever in memory.
 """
 
-import filecmp
 import hashlib
 import json
 import logging
 import os
 import random
-import shutil
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import asdict
-from itertools import groupby, islice
+from itertools import groupby, islice, zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
@@ -46,13 +44,21 @@ from orchestrator.config.traits import Trait, keys_with
 from orchestrator.data.rows import find_column, row_to_json, without_labels
 from orchestrator.errors import InputError, RunError
 from orchestrator.heartbeat import beat
-from orchestrator.records import Group, Task, TrainerState
+from orchestrator.images.messages import images_in
+from orchestrator.records import Group, Image, Task, TrainerState
 from orchestrator.redaction import redact, redact_data
 from orchestrator.reporting.confidence_intervals import mean_interval
 from orchestrator.reporting.text import dropped_words, pass_lines
 from orchestrator.seeding import derive_seed, seed_global_generators
 from orchestrator.stages.base import StandaloneStage
 from orchestrator.store import files
+from orchestrator.store.image_paths import (
+    images_beside,
+    moved_rows,
+    stored_relative_to,
+    with_image_paths,
+)
+from orchestrator.store.images import ImageFolder
 from orchestrator.store.layout import GENERATION_FILE, RUN_CONTENTS, step_name, superseded_path
 from orchestrator.store.permissions import restrict_access
 from orchestrator.text_files import new_file
@@ -233,9 +239,7 @@ class GenerateStage(StandaloneStage):
             yield context.error(
                 ".output", f"{output} is one of the run's own files; choose another"
             )
-        elif not self._is_copied(resources.folder.path / job.output) and (
-            problem := output_problem(output)
-        ):
+        elif not self._is_copied(job, resources) and (problem := output_problem(output)):
             yield context.error(".output", problem)
 
     async def run(self, job: "Job", resources: "Resources") -> None:
@@ -246,7 +250,8 @@ class GenerateStage(StandaloneStage):
         resources.progress.begin_activity("writing the rows")
         with new_output(job, resources.plan, resources.folder) as draft:
             draft.mkdir(exist_ok=True)
-            record = RowWriter(self, job, resources.settings).write(samples, draft)
+            images = resources.folder.results.images
+            record = RowWriter(self, job, resources.settings).write(samples, draft, images)
         log.info(
             "%s: kept %s of %s",
             job.name,
@@ -271,7 +276,7 @@ class GenerateStage(StandaloneStage):
             if not record["rows"][file]:
                 raise RunError(self._why_empty(file, record) + _choosing_again(resources))
         if self.output:
-            self._copy_out(resources.folder.path / job.output, Path(self.output))
+            self._copy_out(job, resources, Path(self.output))
 
     def _why_empty(self, file: RowFile, record: Mapping[str, Any]) -> str:
         sampled, dropped = counted(record["samples"], "sample"), record["dropped"]
@@ -292,20 +297,29 @@ class GenerateStage(StandaloneStage):
             )
         return ". ".join([reason, *pass_lines(record)])
 
-    def _is_copied(self, folder: Path) -> bool:
-        """Whether `output` already has these rows, as after a kill just before the job's end."""
-        own, output = folder / RowFile(self.output_rows).file_name, Path(self.output or "")
-        return own.is_file() and output.is_file() and filecmp.cmp(own, output, shallow=False)
+    def _output_source(self, job: "Job", resources: "Resources") -> Path:
+        return resources.folder.path / job.output / RowFile(self.output_rows).file_name
 
-    def _copy_out(self, folder: Path, output: Path) -> None:
-        source = folder / RowFile(self.output_rows).file_name
-        if self._is_copied(folder):
+    def _is_copied(self, job: "Job", resources: "Resources") -> bool:
+        """Whether `output` already has these rows, as after a kill just before the job's end."""
+        own, output = self._output_source(job, resources), Path(self.output or "")
+        if not (own.is_file() and output.is_file()):
+            return False
+        moved = moved_rows(own, resources.folder.results.images, images_beside(output))
+        with output.open("rb") as lines:
+            return all(a == b for a, b in zip_longest((line for line, _ in moved), lines))
+
+    def _copy_out(self, job: "Job", resources: "Resources", output: Path) -> None:
+        if self._is_copied(job, resources):
             return
+        source, copies = self._output_source(job, resources), images_beside(output)
         try:
             output.parent.mkdir(parents=True, exist_ok=True)
-            with new_file(output) as draft:
+            with new_file(output) as draft, draft.open("wb") as file:
                 restrict_access(draft, [source])
-                shutil.copyfile(source, draft)
+                for line, images in moved_rows(source, resources.folder.results.images, copies):
+                    copies.add(images)
+                    file.write(line)
         except OSError as error:
             problem = output_problem(output) or f"cannot write {output}: {error.strerror}"
             raise RunError(f"{problem}. The rows are in {source}") from None
@@ -473,9 +487,14 @@ class Samples:
 
     def _outages(self, number: int, size: int) -> list[str] | None:
         """The cause of each outage in a saved chunk, or None if the chunk is not saved whole."""
+        results, grades, images = self._resources.folder.results, [], set[Image]()
         try:
-            grades = [line["grade"] for line in files.read_lines(self._file(number))]
+            for line in results.read_rollouts(self._file(number)):
+                grades.append(line["grade"])
+                images.update(images_in(line["messages"]))
         except InputError:
+            return None
+        if not all(map(results.images.has, images)):
             return None
         lost = [grade["detail"] for grade in grades if grade["reward"] is None]
         return lost if len(grades) == size else None
@@ -517,7 +536,7 @@ class RowWriter:
         self._outages: Counter[str] = Counter()
         self._pass_rates, self._rewards = array("d"), array("d")
 
-    def write(self, samples: Samples, folder: Path) -> dict[str, Any]:
+    def write(self, samples: Samples, folder: Path, images: ImageFolder) -> dict[str, Any]:
         seen: dict[str, SeenScores] = defaultdict(SeenScores)
         for environment, _, candidates in samples:
             for each in candidates:
@@ -526,6 +545,7 @@ class RowWriter:
             each.label: self._stage.pass_rule(self._settings, each, seen[each.label])
             for each in self._settings.environment
         }
+        path_of = stored_relative_to(folder, images)
         with ExitStack() as stack:
             opened = {
                 file: stack.enter_context(
@@ -535,7 +555,7 @@ class RowWriter:
             }
             for sampled in samples:
                 for file, row in self._rows(sampled, rules[sampled.environment.label]):
-                    opened[file].write(_line(row))
+                    opened[file].write(_line(with_image_paths(row, path_of)))
                     self._counts[file] += 1
         files.write_json(folder / GENERATION_FILE, record := self._record(rules, seen))
         return record

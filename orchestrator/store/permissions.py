@@ -57,9 +57,9 @@ def restrict_access(path: Path, sources: Iterable[Path]) -> None:
 
 
 @contextmanager
-def restricted_copy(path: Path, sources: Iterable[Path]) -> Iterator[Path]:
+def restricted_copy(path: Path, sources: Iterable[Path], is_shared: bool = False) -> Iterator[Path]:
     """Like `files.atomically`, for a file that is no more readable than its `sources`."""
-    with files.atomically(path) as draft:
+    with files.atomically(path, is_shared) as draft:
         draft.touch()
         restrict_access(draft, sources)
         yield draft

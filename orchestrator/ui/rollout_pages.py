@@ -79,7 +79,9 @@ class RolloutPages:
 
         def context() -> Context:
             file, line = self.saved_line(request, listing)
-            return {"state": state, "file": file, "view": RolloutView(json.loads(line))}
+            pictures = self._rollouts(request).pictures
+            view = RolloutView(pictures.folder.restore(json.loads(line)), pictures)
+            return {"state": state, "file": file, "view": view}
 
         return Page("rollout.html.j2", state, context)
 
@@ -168,7 +170,7 @@ def _shown(run: RunRollouts, found: Sequence[tuple[StepFile, GroupPlace]], start
     size = max(1, min(MOST_GROUPS, ROLLOUTS_SHOWN // max(1, len(first.rollouts))))
     start = start if start < len(found) else (len(found) - 1) // size * size
     groups = [run.group(*each) for each in found[start : start + size]]
-    return Shown(group_views(groups), start, size, len(found))
+    return Shown(group_views(groups, run.pictures), start, size, len(found))
 
 
 def _task_chart(visits: list[tuple[int, Visit]], first_steps: dict[str, int]) -> LineChart:

@@ -14,10 +14,12 @@ from typing import BinaryIO, NamedTuple, TypeVar
 from orchestrator.errors import InputError
 from orchestrator.records import rewards_differ
 from orchestrator.reporting.rollouts import RolloutFilter, text_of
+from orchestrator.store.images import ImageFolder
 from orchestrator.store.results import Line
 from orchestrator.ui.caching import Memo, Signature, TimeLimit, signature
 from orchestrator.ui.confinement import OUTSIDE
 from orchestrator.ui.folders import ServedFolder, entries
+from orchestrator.ui.pictures import LinkedPictures
 from orchestrator.ui.rollout_files import (
     BUFFER_BYTES,
     GroupFinder,
@@ -92,13 +94,13 @@ class GroupFilter:
         has_text = not wanted or any(wanted in text.lower() for text in _texts(rollout))
         return has_text and self.rollouts.matches(rollout)
 
-    def keeps(self, lines: list[bytes]) -> bool:
+    def keeps(self, lines: list[bytes], images: ImageFolder) -> bool:
         # Plain text is saved as it is, so most groups are ruled out without being parsed.
         wanted = self.text.lower()
         is_plain = wanted and json.dumps(wanted)[1:-1] == wanted
         if is_plain and not any(wanted.encode() in line.lower() for line in lines):
             return False
-        rollouts = list(filter(None, map(parse_rollout, lines)))
+        rollouts = list(map(images.restore, filter(None, map(parse_rollout, lines))))
         is_wanted = self.rewards_differ in (None, has_different_rewards(rollouts))
         return is_wanted and any(map(self.matches, rollouts))
 
@@ -120,6 +122,7 @@ class RunRollouts:
 
     def __init__(self, served: ServedFolder, name: str) -> None:
         self._served, self._folder = served, served.path / name / "rollouts"
+        self.pictures = LinkedPictures(served, name)
         self._finders = defaultdict[Source, GroupFinder](GroupFinder)
         self._groups = Memo[list[GroupPlace]]()
         self._matches = Memo[Memo[list[GroupPlace]]](QUERIES_KEPT)
@@ -144,8 +147,10 @@ class RunRollouts:
         """Yields each file with its matching groups, until the time is up."""
 
         def matching(step: StepFile, file: BinaryIO) -> list[GroupPlace]:
-            places = self._places(step, file)
-            return [p for p in places if not wanted or wanted.keeps(list(group_lines(file, p)))]
+            places, images = self._places(step, file), self.pictures.folder
+            return [
+                p for p in places if not wanted or wanted.keeps([*group_lines(file, p)], images)
+            ]
 
         return self._read_each(files, self._matches, wanted, matching, limit)
 
@@ -156,14 +161,14 @@ class RunRollouts:
 
         def visits(step: StepFile, file: BinaryIO) -> list[Visit]:
             places = (place for place in self._places(step, file) if place.task == task)
-            groups = (_read_group(step, file, place) for place in places)
+            groups = (self._read_group(step, file, place) for place in places)
             return [_visit(group) for group in groups if group.rollouts]
 
         return self._read_each(files, self._visits, task, visits, limit)
 
     def group(self, step: StepFile, place: GroupPlace) -> SavedGroup:
         with self._open(step) as file:
-            return _read_group(step, file, place)
+            return self._read_group(step, file, place)
 
     def line(self, step: StepFile, number: int, position: int) -> bytes | None:
         """The saved line of a group's rollout. Damaged lines do not count."""
@@ -192,6 +197,11 @@ class RunRollouts:
                 return
             yield step, found
 
+    def _read_group(self, step: StepFile, file: BinaryIO, place: GroupPlace) -> SavedGroup:
+        parsed = list(map(parse_rollout, group_lines(file, place)))
+        rollouts = list(map(self.pictures.folder.restore, filter(None, parsed)))
+        return SavedGroup(step, place, rollouts, parsed.count(None))
+
     def _places(self, step: StepFile, file: BinaryIO) -> list[GroupPlace]:
         find = partial(self._finders[step.source].groups_in, file)
         return self._groups.get(step.path, step.signature, find)
@@ -217,11 +227,6 @@ def rewards_by_seat(rollouts: list[Line]) -> dict[str | None, list[float]]:
     return dict(rewards)
 
 
-def _read_group(step: StepFile, file: BinaryIO, place: GroupPlace) -> SavedGroup:
-    parsed = list(map(parse_rollout, group_lines(file, place)))
-    return SavedGroup(step, place, list(filter(None, parsed)), parsed.count(None))
-
-
 def _visit(group: SavedGroup) -> Visit:
     first = group.rollouts[0]
     prompt = takewhile(lambda message: message["role"] != "assistant", first["messages"])
@@ -229,7 +234,7 @@ def _visit(group: SavedGroup) -> Visit:
         group.file,
         group.place,
         first["environment"],
-        hash(json.dumps(list(prompt))),
+        hash(json.dumps(list(prompt), default=repr)),
         rewards_by_seat(group.rollouts),
     )
 

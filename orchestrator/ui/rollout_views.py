@@ -4,12 +4,16 @@ import json
 import re
 import textwrap
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from orchestrator.records import Message, grader_of
+from orchestrator.images.messages import pieces_of
+from orchestrator.records import Image, Message, grader_of
 from orchestrator.redaction import redact
+from orchestrator.reporting.html.pictures import Picture, Pictures
 from orchestrator.reporting.rollouts import credit_of_turn, is_cut
 from orchestrator.reporting.transcripts import info_and_tracebacks, shared_prompt, turns_by_position
 from orchestrator.store.results import Line
@@ -24,9 +28,12 @@ FEWEST_CHARACTERS, EXCERPT_CHARACTERS, MOST_MESSAGES = 300, 160, 40
 
 class Part(NamedTuple):
     kind: str
-    """`text`, `thinking`, `call` or `note`, which is what the model neither saw nor wrote."""
+    """`text`, `images`, `thinking`, `call` or `note`, which is what the model neither saw nor
+    wrote."""
     text: str
     label: str = ""
+    pictures: tuple[Picture, ...] = ()
+    """Images that follow each other."""
 
 
 @dataclass
@@ -48,7 +55,9 @@ class Score(NamedTuple):
 
 
 class RolloutView:
-    def __init__(self, rollout: Line, start: int = 0, most: int | None = None) -> None:
+    def __init__(
+        self, rollout: Line, pictures: Pictures, start: int = 0, most: int | None = None
+    ) -> None:
         """`start` is the number of messages that its group shows, and `most` that of the characters
         that it may have."""
         self.saved, self.grade = rollout, rollout["grade"]
@@ -64,7 +73,7 @@ class RolloutView:
         }
         self.flags = [flag for flag, applies in flags.items() if applies]
         self.scores, remark = _scores(self.grade)
-        self.messages, self.notes = _messages(rollout, start), _notes(rollout, remark)
+        self.messages, self.notes = _messages(rollout, start, pictures), _notes(rollout, remark)
         said = (p for m in reversed(self.messages) if m.role == "assistant" for p in m.parts[::-1])
         last = next((part for part in said if part.kind != "note"), Part("text", ""))
         self.excerpt = redact(f"{last.label} {last.text}".strip())[:EXCERPT_CHARACTERS]
@@ -91,7 +100,7 @@ class SeatView(NamedTuple):
 
 
 class GroupView:
-    def __init__(self, group: SavedGroup, most: int) -> None:
+    def __init__(self, group: SavedGroup, pictures: Pictures, most: int) -> None:
         self.file, self.place, self.damaged = group.file, group.place, group.damaged
         first = group.rollouts[0] if group.rollouts else {}
         self.environment, self.gold = first.get("environment"), first.get("gold") or {}
@@ -104,17 +113,17 @@ class GroupView:
         self.seats = []
         for seat, own in by_seat.items():
             shared = shared_prompt([rollout for _, rollout in own])
-            prompt = list(map(_message, shared))
+            prompt = [_message(each, pictures) for each in shared]
             for each in prompt:
                 each.parts = [p._replace(text=clipped(p.text, 4 * most)) for p in each.parts]
-            views = [(n, RolloutView(rollout, len(shared), most)) for n, rollout in own]
+            views = [(n, RolloutView(rollout, pictures, len(shared), most)) for n, rollout in own]
             mean = fmean(rewards[seat]) if seat in rewards else None
             self.seats.append(SeatView(seat, mean, prompt, views))
 
 
-def group_views(groups: list[SavedGroup]) -> list[GroupView]:
+def group_views(groups: list[SavedGroup], pictures: Pictures) -> list[GroupView]:
     most = PAGE_CHARACTERS // max(1, sum(len(group.rollouts) for group in groups))
-    return [GroupView(group, max(most, FEWEST_CHARACTERS)) for group in groups]
+    return [GroupView(group, pictures, max(most, FEWEST_CHARACTERS)) for group in groups]
 
 
 def _room_for_each(lengths: list[int], total: int) -> int:
@@ -126,9 +135,9 @@ def _room_for_each(lengths: list[int], total: int) -> int:
     return max(lengths, default=0)
 
 
-def _messages(rollout: Line, start: int) -> list[MessageView]:
+def _messages(rollout: Line, start: int, pictures: Pictures) -> list[MessageView]:
     messages, turns = rollout["messages"], rollout["turns"]
-    views = dict(enumerate(map(_message, messages[start:]), start))
+    views = {n: _message(each, pictures) for n, each in enumerate(messages[start:], start)}
     for position in {turn.get("context_start") for turn in turns} & views.keys() - {0}:
         views[position].is_reset = True
     for position, numbers in turns_by_position(messages, turns).items():
@@ -139,9 +148,11 @@ def _messages(rollout: Line, start: int) -> list[MessageView]:
     return list(views.values())
 
 
-def _message(message: Message) -> MessageView:
+def _message(message: Message, pictures: Pictures) -> MessageView:
     content, role = message.get("content") or "", str(message["role"])
-    if role != "assistant" or not isinstance(content, str):
+    if message.get("images"):
+        parts = list(_with_images(message, pictures))
+    elif role != "assistant" or not isinstance(content, str):
         parts = [Part("text", _text(content))]
     else:
         thinking, answer, is_unfinished = assistant_parts(message)
@@ -152,6 +163,16 @@ def _message(message: Message) -> MessageView:
         function = call.get("function", call)
         parts.append(Part("call", _arguments(function.get("arguments")), str(function.get("name"))))
     return MessageView(role, parts, str(message.get("name") or ""))
+
+
+def _with_images(message: Message, pictures: Pictures) -> Iterator[Part]:
+    shown = (each for each in pieces_of(message) if isinstance(each, Image) or each.strip())
+    for is_text, run in groupby(shown, lambda each: isinstance(each, str)):
+        if is_text:
+            yield Part("text", "".join(map(str, run)).strip("\n"))
+        else:
+            own = tuple(pictures.show(each) for each in run if isinstance(each, Image))
+            yield Part("images", "", pictures=own)
 
 
 def _arguments(arguments: Any) -> str:

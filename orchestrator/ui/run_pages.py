@@ -16,6 +16,7 @@ from orchestrator.ui.addresses import NotFoundError, Request, url
 from orchestrator.ui.caching import Memo, TimeLimit
 from orchestrator.ui.folders import LIVE, Listing, ServedFolder, State
 from orchestrator.ui.overlay import RunCurves, differences, overlaid, run_curves
+from orchestrator.ui.pictures import LinkedPictures
 from orchestrator.ui.run_table import COLUMNS, ORDERS, Row, RunTable, sorted_rows
 
 DRAWN_BY_DEFAULT, MOST_DRAWN, ROWS_SHOWN = 5, 24, 50
@@ -75,7 +76,7 @@ class RunPages:
             status, summary = self._served.result(request.name, state)
             recent = [m.get("step_seconds", 0) for m in folder.results.metrics()[-STEPS_TIMED:]]
             steps_left = (status["steps"] or 0) - status["step"]
-            return run_page_context(folder, summary) | {
+            return run_page_context(folder, summary, LinkedPictures(self._served, request.name)) | {
                 "state": state,
                 "progress": status,
                 "task_url": lambda task: url("task", request.name, id=task),

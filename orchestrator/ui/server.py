@@ -16,8 +16,8 @@ from orchestrator.serving.address import names_loopback
 from orchestrator.ui.site import Response, Site
 
 POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
-    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src 'self' data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 )
 HEADERS = {
     "Content-Security-Policy": POLICY,
@@ -92,9 +92,12 @@ class _Handler(BaseHTTPRequestHandler):
         return given.strip().encode() if scheme.lower() == "bearer" else b""
 
     def _send(self, response: Response) -> None:
-        body = response.text.encode(errors="backslashreplace")
-        headers = HEADERS | {"Content-Type": f"{response.media_type}; charset=utf-8"}
-        if len(body) > COMPRESSED_BYTES and "gzip" in self.headers.get("Accept-Encoding", ""):
+        body = response.content or response.text.encode(errors="backslashreplace")
+        charset = "" if response.content else "; charset=utf-8"
+        headers = HEADERS | {"Content-Type": response.media_type + charset}
+        if len(response.text) > COMPRESSED_BYTES and "gzip" in self.headers.get(
+            "Accept-Encoding", ""
+        ):
             body, headers["Content-Encoding"] = gzip.compress(body, 1), "gzip"  # for a tunnel
         if response.etag:
             headers["ETag"] = response.etag

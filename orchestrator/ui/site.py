@@ -15,12 +15,13 @@ from orchestrator.reporting.jinja import joined_files, page_jinja
 from orchestrator.ui.addresses import BadRequestError, NotFoundError, Request, encoded, url
 from orchestrator.ui.caching import TimeLimit
 from orchestrator.ui.folders import Listing, ServedFolder, cause_of
+from orchestrator.ui.pictures import Thumbnails
 from orchestrator.ui.rollout_pages import RolloutPages
 from orchestrator.ui.run_pages import Page, RunPages
 
 UI_TEMPLATES = TEMPLATES / "ui"
 TIME_LIMIT_S = 0.8
-RUN_PAGES = ("run", "rollouts", "rollout", "task", "log")
+RUN_PAGES = ("run", "rollouts", "rollout", "task", "log", "image")
 
 
 class Response(NamedTuple):
@@ -28,6 +29,8 @@ class Response(NamedTuple):
     text: str = ""
     media_type: str = "text/html"
     etag: str | None = None
+    content: bytes = b""
+    """An image, in place of the text."""
 
 
 class Site:
@@ -43,7 +46,9 @@ class Site:
             "rollouts": self._rollouts.groups,
             "rollout": self._rollouts.rollout,
             "task": self._rollouts.task,
+            "image": self._image,
         }
+        self._thumbnails = Thumbnails(self._served)
         styles = (joined_files(each, "*.css") for each in (REPORT_TEMPLATES, UI_TEMPLATES))
         # The ui's script comes first, since it must see the page before the report's changes it.
         scripts = (joined_files(each, "*.js") for each in (UI_TEMPLATES, REPORT_TEMPLATES))
@@ -70,6 +75,10 @@ class Site:
             if request.page == "rollout.json":
                 line = self._rollouts.saved_line(request, listing)[1].decode()
                 return Response(HTTPStatus.OK, redact(line), "application/json")
+            if request.page == "thumbnail":
+                is_large = bool(request.choice("size", ["large"]))
+                media_type, content = self._thumbnails.get(request, listing, is_large)
+                return Response(HTTPStatus.OK, media_type=media_type, content=content)
             page = self._page(request, listing)
             version = ascii((self._salt, target, page.version)).encode()
             if (etag := f'"{hashlib.sha256(version).hexdigest()[:24]}"') == known_etag:
@@ -87,6 +96,10 @@ class Site:
         limit.was_reached = False
         context = {"heading": title, "cause": cause}
         return Response(status, self._render("problem.html.j2", request, listing, None, context))
+
+    def _image(self, request: Request, listing: Listing) -> Page:
+        self._thumbnails.get(request, listing, is_large=True)  # it says why there is none
+        return Page("image.html.j2", None, dict)
 
     def _page(self, request: Request, listing: Listing) -> Page:
         if not request.page and not request.name:

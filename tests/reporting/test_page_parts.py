@@ -3,6 +3,7 @@ import pytest
 from orchestrator.reporting.history import StageHistory, stage_histories
 from orchestrator.reporting.html import samples
 from orchestrator.reporting.html.charts import MOST_POINTS, Axis, LineChart, Point, Series
+from orchestrator.reporting.html.pictures import EmbeddedPictures
 from orchestrator.reporting.html.run_report import stage_charts, time_spent
 from tests.project import rlrun
 from tests.reporting.synthetic import SyntheticRun, step_line
@@ -71,7 +72,9 @@ def test_a_sample_spans_the_run_and_says_that_it_is_one(tmp_path, monkeypatch):
     rlrun("report", run.path)
     assert "All 84 training rollouts" in run.folder.page.read_text()
     monkeypatch.setattr(samples, "TRAINING", samples.PageBudget(rollouts=10, size=10**6, steps=5))
-    sample = samples.training_sample(run.folder.results, run.folder.results.metrics())
+    sample = samples.training_sample(
+        run.folder.results, run.folder.results.metrics(), EmbeddedPictures()
+    )
     assert [each["step"] for each in sample.rollouts] == [1, 1, 6, 6, 11, 11, 16, 16, 21, 21]
     rlrun("report", run.path)
     assert "A sample:</b> 10 of 84 training rollouts" in run.folder.page.read_text()

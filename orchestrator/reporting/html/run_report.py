@@ -10,6 +10,7 @@ from orchestrator.reporting.evaluations import mean_of_models
 from orchestrator.reporting.history import StageHistory, stage_histories
 from orchestrator.reporting.html import samples
 from orchestrator.reporting.html.charts import Estimate, IntervalPlot, LineChart, Point, Series
+from orchestrator.reporting.html.pictures import EmbeddedPictures, Pictures
 from orchestrator.reporting.jinja import render_page
 from orchestrator.reporting.metrics import ABSOLUTE_REWARD, by_environment, by_seat
 from orchestrator.store.results import Line
@@ -188,20 +189,24 @@ MOST_SCORE_ROWS = 100
 
 
 def render_run_page(folder: RunFolder, summary: dict[str, Any]) -> str:
-    context, results = run_page_context(folder, summary), folder.results
+    pictures, results = EmbeddedPictures(), folder.results
+    context = run_page_context(folder, summary, pictures)
     metrics = [line for stage, _ in context["stages"] for line in stage.metrics]
     sampled = {
-        "training": samples.training_sample(results, metrics),
-        "held-out": samples.evaluation_sample(results),
+        "training": samples.training_sample(results, metrics, pictures),
+        "held-out": samples.evaluation_sample(results, pictures),
     }
     return render_page("run.html.j2", samples=sampled, **context)
 
 
-def run_page_context(folder: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
+def run_page_context(
+    folder: RunFolder, summary: dict[str, Any], pictures: Pictures
+) -> dict[str, Any]:
     """The values of `run.html.j2` that the report and `rlrun ui` share."""
     run, histories = folder.run(), stage_histories(folder)
     trained = [stage for stage in histories.values() if stage.metrics]
     scores, change = summary["evaluations"], summary["improvement"]
+    is_of_set = change and not change.get("metric")
     resumes = [f"Changed at a resume: {line}" for line in summary["changes"]]
     return dict(  # noqa: C408
         summary=summary,
@@ -215,14 +220,15 @@ def run_page_context(folder: RunFolder, summary: dict[str, Any]) -> dict[str, An
         commands=text.recovery_commands(summary["collapse"]),
         gain_caveat=text.gain_caveat(summary),
         source_words=text.SOURCE_WORDS,
-        lost=samples.lost_answers(folder, summary),
+        pictures=pictures,
+        lost=samples.lost_answers(folder, summary, pictures),
         remarks=text.detail_lines(summary, with_gains=False) + resumes,
         gates=[(gate["passed"], text.gate_line(gate)) for gate in summary["gates"]],
         evaluation_chart=evaluation_chart(scores, trained),
         scores=samples.evenly_spaced(scores, MOST_SCORE_ROWS),
         stages=[(stage, stage_charts(stage)) for stage in trained],
         time_spent=time_spent(run, histories),
-        pairs=samples.answer_pairs(folder, change) if change and not change.get("metric") else [],
+        pairs=samples.answer_pairs(folder, change, pictures) if is_of_set else [],
         config=redact_settings(folder.saved_config(), folder.settings()),
     )
 

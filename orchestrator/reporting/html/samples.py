@@ -2,25 +2,29 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple, TypeVar
 
 from markupsafe import escape
 
+from orchestrator.images.messages import Piece, images_in
+from orchestrator.records import Image
 from orchestrator.reporting.evaluations import read_evaluations
-from orchestrator.reporting.rollouts import is_cut, replies, text_of, turn_credit
+from orchestrator.reporting.html.pictures import Pictures
+from orchestrator.reporting.rollouts import is_cut, replies, reply_pieces, shown_pieces, turn_credit
 from orchestrator.reporting.verdict import reply_comparer
 from orchestrator.store.results import Line, ResultFiles
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.wording import clipped, printable
+from orchestrator.wording import clipped, counted, printable
 
 T = TypeVar("T")
 
-MOST_CHARACTERS, MOST_MESSAGES = 6000, 30
+MOST_CHARACTERS, MOST_MESSAGES, MOST_IMAGES = 6000, 30, 60
 """These limits apply to each conversation."""
+MOST_REPLY_IMAGES = 6
 MOST_TRACEBACK_CHARACTERS = MOST_TURN_CHARACTERS = 2000
-MARKUP_BYTES = 500
-"""The approximate size of the HTML around one rollout."""
+MARKUP_BYTES, IMAGE_MARKUP_BYTES = 500, 200
+"""The approximate size of the HTML around one rollout, and around one image."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class PageBudget:
 
     rollouts: int
     size: int
-    """The size in bytes."""
+    """The size in bytes, with the thumbnails."""
     steps: int = 1
     """If steps must be left out, at least this many are kept."""
 
@@ -37,7 +41,7 @@ class PageBudget:
 TRAINING = PageBudget(rollouts=1500, size=3_000_000, steps=40)
 EVALUATION = PageBudget(rollouts=800, size=1_500_000, steps=10)
 ANSWERS = PageBudget(rollouts=600, size=1_500_000)
-MOST_LOST_TASKS = 4
+MOST_LOST_TASKS, LOST_TASK_THUMBNAIL_BYTES = 4, 50_000
 
 
 @dataclass(frozen=True)
@@ -57,25 +61,29 @@ class AnswerPair(NamedTuple):
     was_trained_on: bool
 
 
-def training_sample(results: ResultFiles, metrics: Sequence[Line]) -> RolloutSample:
+def training_sample(
+    results: ResultFiles, metrics: Sequence[Line], pictures: Pictures
+) -> RolloutSample:
     return _sample(
         [(line, line["rollouts"]) for line in metrics if line.get("rollouts")],
         lambda line: results.training_rollouts(line["stage"], line["step"]),
         lambda line: f"training: {line['stage']}",
         TRAINING,
+        pictures,
     )
 
 
-def evaluation_sample(results: ResultFiles) -> RolloutSample:
+def evaluation_sample(results: ResultFiles, pictures: Pictures) -> RolloutSample:
     return _sample(
         [(line, len(line["rewards"]) * line["samples"]) for line in results.evaluations()],
         lambda line: results.evaluation_rollouts(line["set"], line["step"]),
         lambda line: f"held-out: {line['set']}",
         EVALUATION,
+        pictures,
     )
 
 
-def answer_pairs(folder: RunFolder, change: dict[str, Any]) -> list[AnswerPair]:
+def answer_pairs(folder: RunFolder, change: dict[str, Any], pictures: Pictures) -> list[AnswerPair]:
     """Pairs the first sample of each of the set's first tasks, before and after training."""
     name, steps = change["set"], (change["from_step"], change["to_step"])
     both = [e for e in read_evaluations(folder) if e["set"] == name and e["step"] in steps]
@@ -84,7 +92,7 @@ def answer_pairs(folder: RunFolder, change: dict[str, Any]) -> list[AnswerPair]:
     def first_samples(step: int) -> dict[str, Line]:
         rollouts = folder.results.evaluation_rollouts(name, step)
         views = (_view(each, name) for each in rollouts if each["sample"] == 0)
-        fitting = _fitting(views, ANSWERS.rollouts // 2, ANSWERS.size // 2)
+        fitting = _fitting(views, ANSWERS.rollouts // 2, ANSWERS.size // 2, pictures)
         return {each["task_id"]: each for each in fitting}
 
     before, after = map(first_samples, steps)
@@ -98,7 +106,9 @@ def answer_pairs(folder: RunFolder, change: dict[str, Any]) -> list[AnswerPair]:
     ]
 
 
-def lost_answers(folder: RunFolder, summary: dict[str, Any]) -> list[tuple[Line, Line, Line]]:
+def lost_answers(
+    folder: RunFolder, summary: dict[str, Any], pictures: Pictures
+) -> list[tuple[Line, Line, Line]]:
     """For the tasks that fell most: the fall, the best earlier reply and the worst later one."""
     if not (details := summary["gain_details"]) or not details["lost_tasks"]:
         return []
@@ -112,7 +122,10 @@ def lost_answers(folder: RunFolder, summary: dict[str, Any]) -> list[tuple[Line,
 
     change = summary["improvement"]
     before, after = best(change["from_step"], 1), best(change["to_step"], -1)
-    return [(fall, before[t], after[t]) for t, fall in falls.items() if t in before and t in after]
+    lost = [(fall, before[t], after[t]) for t, fall in falls.items() if t in before and t in after]
+    for _, early, late in lost:
+        pictures.add([*early["images"], *late["images"]], LOST_TASK_THUMBNAIL_BYTES)
+    return lost
 
 
 def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
@@ -127,22 +140,31 @@ def _sample(
     read: Callable[[Line], Iterator[Line]],
     source: Callable[[Line], str],
     budget: PageBudget,
+    pictures: Pictures,
 ) -> RolloutSample:
     """Takes the first rollouts of evenly spaced steps, so groups stay whole and little is read."""
     total = sum(count for _, count in steps)
     chosen = evenly_spaced(steps, max(budget.steps, len(steps) * budget.rollouts // max(1, total)))
+    ends = chosen[:1] + chosen[-1:] if len(chosen) > budget.steps else ()
+    if any(images_in(each["messages"]) for line, _ in ends for each in islice(read(line), 1)):
+        chosen = evenly_spaced(steps, budget.steps)  # or a step would have no room for a thumbnail
     rollouts: list[Line] = []
     for line, count in chosen:
         most = count if total <= budget.rollouts else budget.rollouts // len(chosen)
         views = (_view(each, source(line)) for each in read(line))
-        rollouts += _fitting(views, most, budget.size // len(chosen))
+        rollouts += _fitting(views, most, budget.size // len(chosen), pictures)
     return RolloutSample(rollouts, total, len(chosen), len(steps))
 
 
-def _fitting(views: Iterable[Line], most: int, size: int) -> Iterator[Line]:
-    for view in islice(views, most):
+def _fitting(views: Iterable[Line], most: int, size: int, pictures: Pictures) -> Iterator[Line]:
+    """The first is always taken, with those of its thumbnails that fit."""
+    for number, view in enumerate(islice(views, most)):
+        used, has_all = pictures.add(view["images"], size)
+        if number and not has_all:
+            return
         yield view
-        texts = [text for _, text in view["messages"]] + [
+        size -= used + IMAGE_MARKUP_BYTES * len(view["images"])
+        texts = [p for _, pieces in view["messages"] for p in pieces if isinstance(p, str)] + [
             view["detail"],
             view["traceback"],
             view["task"],
@@ -160,7 +182,14 @@ def _view(rollout: Line, source: str) -> Line:
         gap = {"role": "...", "content": f"[{extra} messages left out]"}
         messages = [*messages[: MOST_MESSAGES // 2], gap, *messages[-MOST_MESSAGES // 2 :]]
     each = MOST_CHARACTERS // max(1, len(messages))
-    shown = [(str(message["role"]), clipped(text_of(message), each)) for message in messages]
+    images = MOST_IMAGES // max(1, sum("images" in message for message in messages))
+    shown = [(str(m["role"]), _clipped(shown_pieces(m), each, images)) for m in messages]
+    prompt = next((pieces for role, pieces in shown if role == "user"), [])
+    # Tasks may differ only in an image that another message of the prompt has.
+    opening = takewhile(lambda message: message[0] != "assistant", shown)
+    prompt = [*prompt, *_images_of(pieces for _, pieces in opening if pieces is not prompt)]
+    most = each * min(2, len(turns))
+    reply = _clipped(reply_pieces(rollout), most, MOST_REPLY_IMAGES) if turns else []
     ending = "truncated" if is_cut(rollout) else "finished"
     return {
         "source": source,
@@ -170,8 +199,10 @@ def _view(rollout: Line, source: str) -> Line:
         "grade": grade,
         "gold": rollout.get("gold", {}),
         "messages": shown,
-        "prompt": next((text for role, text in shown if role == "user"), ""),
-        "reply": clipped(replies(rollout), each * min(2, len(turns))) if turns else "",
+        "prompt": prompt,
+        "reply": reply,
+        "excerpt": clipped(replies(rollout), most)[:100] if turns else "",
+        "images": _images_of([*(pieces for _, pieces in shown), reply]),
         "reward": grade["reward"],
         "components": grade["components"],
         "detail": clipped(grade["detail"], 600),
@@ -181,3 +212,18 @@ def _view(rollout: Line, source: str) -> Line:
         "tokens": sum(turn["token_count"] for turn in turns),
         "ending": ending if grade["status"] == "ok" else grade["status"],
     }
+
+
+def _clipped(pieces: list[Piece], most: int, most_images: int) -> list[Piece]:
+    """Drops the middle of too many images, with the text between them, and of each long text."""
+    places = [n for n, each in enumerate(pieces) if isinstance(each, Image)]
+    if (extra := len(places) - most_images) > 0:
+        first, last = places[most_images // 2], places[most_images // 2 + extra - 1]
+        pieces = [*pieces[:first], f" [{counted(extra, 'image')} left out] ", *pieces[last + 1 :]]
+    texts = [each for each in pieces if isinstance(each, str)]
+    room = most if sum(map(len, texts)) <= most else max(most // len(texts), min(most, 40))
+    return [clipped(each, room) if isinstance(each, str) else each for each in pieces]
+
+
+def _images_of(texts: Iterable[list[Piece]]) -> list[Image]:
+    return [each for pieces in texts for each in pieces if isinstance(each, Image)]
