@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
@@ -18,12 +19,23 @@ from orchestrator.config.environment import EnvironmentConfig, RowsConfig
 from orchestrator.config.kind import Needs
 from orchestrator.config.rollout import DEFAULT_CONCURRENCY
 from orchestrator.config.run import Config
+from orchestrator.config.section import ImageColumns
 from orchestrator.config.settings import Settings
+from orchestrator.data.image_reader import with_images
 from orchestrator.data.mapping import RowMapper
 from orchestrator.data.messages import MessageError, read_messages, whole_text
-from orchestrator.data.prompts import PromptBuilder, without_started_reply
-from orchestrator.data.readers import RowReader
-from orchestrator.data.rows import ABSENT, MappedRow, Row, list_columns, parse_row
+from orchestrator.data.prompts import PROMPT_COLUMNS, PromptBuilder, without_started_reply
+from orchestrator.data.readers import ParsedRow, RowReader
+from orchestrator.data.row_images import row_images
+from orchestrator.data.rows import (
+    ABSENT,
+    MappedRow,
+    Row,
+    column_value,
+    list_columns,
+    parse_row,
+    row_to_json,
+)
 from orchestrator.environments.base import Environment
 from orchestrator.environments.evaluation_sets import require_graders
 from orchestrator.environments.grading import build_environment
@@ -35,10 +47,13 @@ from orchestrator.graders.gold import gold_columns
 from orchestrator.graders.local_models import LocalModels, device_without_policy
 from orchestrator.graders.weighted import WeightedGraders
 from orchestrator.heartbeat import beat
+from orchestrator.images.files import ImageError, file_content
+from orchestrator.images.messages import images_in, with_pieces
 from orchestrator.records import (
     OVERLONG_PENALTY,
     Attempt,
     Grade,
+    Image,
     Message,
     Rollout,
     Segment,
@@ -79,7 +94,7 @@ async def grade_rows(config: Config, rows: Path, environment_name: str | None) -
     require_resolved(Needs.union(each.needs for each in environment.graders))
     prompts = PromptBuilder(*environment.prompt_templates, environment.may_continue_replies)
     table = RowReader(rows, ["completion", *prompts.columns, *gold_columns(environment.graders)])
-    tasks = _tasks(table, environment.map if isinstance(environment, RowsConfig) else None)
+    tasks = _tasks(table, environment)
     stop, is_csv = config.rollout.stop, table.format == "csv"
     attempts = [_attempt(task, prompts, is_csv, stop) for task in tasks if task]
     async with AsyncExitStack() as stack:
@@ -106,7 +121,7 @@ async def _with_group_grades(
     groups = defaultdict(list)
     for position, (task, _) in enumerate(attempts):
         columns = {name: value for name, value in task.row.items() if name not in REPLY_COLUMNS}
-        groups[json.dumps(columns, sort_keys=True)].append(position)
+        groups[json.dumps(columns, sort_keys=True, default=repr)].append(position)
     attempts = [
         (task, replace(attempt, trainer_state=state, grade=grade))
         for (task, attempt), grade in zip(attempts, grades, strict=True)
@@ -116,33 +131,54 @@ async def _with_group_grades(
     return [grade.joined(by_position[position]) for position, grade in enumerate(grades)]
 
 
-def _tasks(table: RowReader, map_path: str | None) -> list[Task | None]:
-    """None stands for a row that the map drops. A reply that the file has is graded as it is, even
-    if the map writes a column of that name."""
-    given = list(table)
-    rows: list[Row | None] = [each.row for each in given]
-    if map_path:
-        with RowMapper(
-            map_path, (column for each in given for column in each.row), table.source
-        ) as mapper:
-            texts = [
-                mapper.apply(each.text, index, table.origin(each.number))
-                for index, each in enumerate(given)
-            ]
-        if not any(texts):
-            raise InputError(f"{table.source}: the map `{mapper.name}` drops every row")
-        for index, text in enumerate(texts):
-            raw = given[index].row
-            reply = {name: raw[name] for name in REPLY_COLUMNS if name in raw}
-            rows[index] = (
-                MappedRow(parse_row(text) | reply, written=frozenset(mapper.written))
-                if text
-                else None
-            )
+def _tasks(table: RowReader, environment: EnvironmentConfig) -> list[Task | None]:
+    """None stands for a row that the map drops."""
+    rows: list[ParsedRow | None] = list(given := list(table))
+    images = ImageColumns.of(None, PROMPT_COLUMNS)
+    if isinstance(environment, RowsConfig):
+        rows = _mapped(table, given, environment.map) if environment.map else rows
+        images = environment.image_columns
+    kept = list(filter(None, rows))
+    if images.named and all(column_value(each.row, images.named) is ABSENT for each in kept):
+        log.warning("%s has no column `%s`, so no grader sees an image", table.source, images.named)
+        images = images._replace(named=None)
+    images = images._replace(of_messages=(*images.of_messages, "completion"))
+    read = iter(list(with_images(_ReadRows(table, kept), images)))
     return [
-        None if row is None else Task(str(index), row, table.origin(given[index].number))
-        for index, row in enumerate(rows)
+        Task(str(index), next(read).row, table.origin(each.number)) if each else None
+        for index, each in enumerate(rows)
     ]
+
+
+def _mapped(table: RowReader, given: list[ParsedRow], map_path: str) -> list[ParsedRow | None]:
+    """A reply that the file has is graded as it is, even if the map writes a column of that
+    name."""
+    columns = (column for each in given for column in each.row)
+    with RowMapper(map_path, columns, table.source) as mapper:
+        texts = [
+            mapper.apply(each.text, index, table.origin(each.number))
+            for index, each in enumerate(given)
+        ]
+    if not any(texts):
+        raise InputError(f"{table.source}: the map `{mapper.name}` drops every row")
+
+    def parsed(raw: ParsedRow, text: str) -> ParsedRow:
+        reply = {name: raw.row[name] for name in REPLY_COLUMNS if name in raw.row}
+        row = MappedRow(parse_row(text) | reply, written=frozenset(mapper.written))
+        return ParsedRow(raw.number, row_to_json(row), row)
+
+    return [parsed(raw, text) if text else None for raw, text in zip(given, texts, strict=True)]
+
+
+class _ReadRows(RowReader):
+    """Rows that have been read and mapped, for a reader of their images."""
+
+    def __init__(self, table: RowReader, rows: list[ParsedRow]) -> None:
+        super().__init__(table.source)
+        self.format, self._rows = table.format, rows
+
+    def scan(self) -> Iterator[ParsedRow]:
+        return iter(self._rows)
 
 
 def _choose_environment(config: Config, name: str | None) -> EnvironmentConfig:
@@ -174,7 +210,7 @@ def _attempt(
     try:
         messages = prompts.messages(task)
     except InputError:  # most graders need no prompt, so a row may leave its columns out
-        messages = []
+        messages = [with_pieces({"role": "user"}, own)] if (own := row_images(row)) else []
     prompt, text = without_started_reply(messages), reply["content"]
     start = whole_text(messages[-1]) if prompt != messages and not earlier else ""
     text = cut_at_stop(text.removeprefix(start), stop, kept=stop, start=start).removeprefix(start)
@@ -335,6 +371,7 @@ class _Regrader:
         self._settings = settings
         self._environment = environment
         self._tasks = SavedTaskIndex(environment, settings.is_training)
+        self._is_readable = cache(_is_readable)
 
     async def grade(self, batch: dict[int, Line]) -> dict[int, Grade | str]:
         """Returns each rollout's new grade, or the reason why it cannot be graded."""
@@ -375,6 +412,8 @@ class _Regrader:
             return "there is no reply"
         if saved.get("failed_operation") not in (None, "grade"):
             return "the episode was interrupted"
+        if not all(map(self._is_readable, images_in(saved["messages"]))):
+            return "an image is missing from the run folder, or damaged"
         if not (task := self._tasks.find(saved["task_id"], saved["messages"])):
             return "the task is no longer in the data"
         environment, rollout = self._environment, Rollout.from_saved(saved)
@@ -400,7 +439,7 @@ class _Regrader:
         for position in sorted(episodes, key=lambda n: (batch[n]["group"], batch[n]["sample"])):
             rollout, task, seed = episodes[position]
             saved = batch[position]
-            rollout.segments = [Segment(**each) for each in saved["segments"]]
+            rollout.segments = [Segment(**each | {"images": []}) for each in saved["segments"]]
             (own := members[key := _group_of(saved)]).append(rollout)
             groups[key] = EndedGroup(
                 task, seed, self._trainer_state(saved), own, not self._settings.is_training
@@ -437,6 +476,13 @@ class _Regrader:
                 return await graded(graders, task, group_seed, rollout, own)
         except TimeoutError:
             return Grade.error(f"over rollout.timeout_s ({timeout_s:g})")
+
+
+def _is_readable(image: Image) -> bool:
+    try:
+        return bool(file_content(image))
+    except ImageError:
+        return False
 
 
 def _ungraded(rollout: Rollout) -> Grade:

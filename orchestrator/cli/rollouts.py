@@ -249,17 +249,20 @@ def grade(
 
     with gc_paused():
         from orchestrator.config.run import GradingConfig
+        from orchestrator.data.run_images import RunImages
         from orchestrator.offline_grading import grade_rows
         from orchestrator.progress import Progress
         from orchestrator.runtime.output import output_to_stderr
         from orchestrator.runtime.signals import run_async
         from orchestrator.runtime.watchdog import supervised
         from orchestrator.store.outputs import with_saved_outputs
+        from orchestrator.validation.row_images import image_rules
         from orchestrator.validation.runner import load_as
 
         loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
         loaded = with_saved_outputs(loaded, config)
-    with output_to_stderr(), supervised(loaded.compute, Progress("grade")):
+    images = RunImages(image_rules(loaded, config))
+    with output_to_stderr(), supervised(loaded.compute, Progress("grade")), images.shared():
         grades = run_async(grade_rows(loaded, rows, environment))
     for result in grades:
         shown = {

@@ -57,8 +57,8 @@ def file_content(image: Image) -> bytes:
 
 def pixels(image: Image, needed_side: int | None = None) -> "PIL.Image.Image":
     """The picture in RGB, upright, and on white where it is transparent. Of an animation or a file
-    with several pages, it is the first. With `needed_side`, a JPEG file is decoded faster, at a size
-    that is no less than that."""
+    with several pages, it is the first. With `needed_side`, a JPEG file is decoded faster, at a
+    size that is no less than that."""
     picture = _open(file_content(image))
     if picture.width * picture.height > MAX_PIXELS:  # a run folder's file was never checked here
         raise _fault(image.source, TOO_MANY_PIXELS)

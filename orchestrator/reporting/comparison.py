@@ -54,6 +54,7 @@ from orchestrator.store.sweep_folder import SweepFolder
 
 LABELS = ("name", "seed", "tags", "tracking")
 """Runs that differ only in these config keys count as the same setting."""
+OTHER_IMAGES = "on other images"
 ONE_SEED = "one seed each, so luck in training is not allowed for"
 
 
@@ -143,8 +144,12 @@ class ComparedRun:
         else:
             objectives = [r.objective.model_copy(update={"set": r.set_name}) for r in (self, other)]
         pairs = list(zip((self, other), objectives, strict=True))
-        own, others = (r.histories.get(o.set or "", [{}])[-1].get("rows_hash") for r, o in pairs)
-        same = bool(own) and own == others
+        own, others = (r.histories.get(o.set or "", [{}])[-1] for r, o in pairs)
+        # Rows that are alike in two folders may name different images.
+        images, other_images = (each.get("image_hashes", {}) for each in (own, others))
+        if any(other_images.get(task, checksum) != checksum for task, checksum in images.items()):
+            return OTHER_IMAGES
+        same = bool(own.get("rows_hash")) and own["rows_hash"] == others.get("rows_hash")
         return first_difference(
             *(comparison_basis(r._config, o, r._hashes, same) for r, o in pairs)
         )

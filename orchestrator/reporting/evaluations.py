@@ -411,6 +411,7 @@ NOT_IN_SCORE = (
     "weights",
     "overlap",
     "rows_hash",
+    "image_hashes",
     "seats",
     "reward_range",
     "slices",

@@ -52,9 +52,11 @@ def rebuild_reports(folder: RunFolder) -> dict[str, Any]:
 
 def _write(folder: RunFolder, path: Path, text: str, is_shared: bool = False) -> None:
     """The page has thumbnails, so it is no more readable than the images."""
-    sources = folder.results.images.one_of_each_access() if path == folder.page else ()
-    with restricted_copy(path, sources, is_shared) as draft:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+    if path == folder.page and (images := folder.results.images.one_of_each_access()):
+        with restricted_copy(path, images, is_shared) as draft:
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+    else:
+        files.write_text(path, text, is_shared)
 
 
 def _documents(folder: RunFolder, summary: dict[str, Any]) -> Iterator[tuple[Path, str]]:

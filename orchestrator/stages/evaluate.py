@@ -12,12 +12,14 @@ from orchestrator.config.issues import Issue
 from orchestrator.config.settings import grader_weights, graders_of_set
 from orchestrator.data.fingerprints import content_id, hash_texts
 from orchestrator.data.prompts import prompt_messages
+from orchestrator.data.row_images import convert_images
 from orchestrator.data.tasks import SeedList, TaskList
 from orchestrator.errors import RunError, describe_error
 from orchestrator.graders.gold import shown_golds
+from orchestrator.images.messages import images_in
 from orchestrator.planning.placement import samples_in_driver
 from orchestrator.planning.plan import Job
-from orchestrator.records import Group, Rollout, TrainerState
+from orchestrator.records import Group, Image, Rollout, TrainerState
 from orchestrator.reporting.best_checkpoint import log_collapse
 from orchestrator.reporting.evaluations import evaluation_record, evaluation_score
 from orchestrator.reporting.findings import TRUNCATED_RATE
@@ -132,6 +134,8 @@ async def evaluate_sets(
         if isinstance(tasks, TaskList):
             rows = sorted(f"{content_id(task.row)} {task.id}" for task in tasks)
             record["rows_hash"] = f"{hash_texts(rows):016x}"
+            if any(images_in(group.rollouts[0].messages) for group in groups):
+                record["image_hashes"] = _image_hashes(tasks)
         if resources.settings.topology.is_remote:
             sampling = resources.episode_limits(measurement).sampling
             if dropped := resources.remote_model.dropped_settings(sampling):
@@ -151,6 +155,18 @@ async def evaluate_sets(
             and not any(j.trains for j in resources.plan.jobs)
         ):
             log.warning(AGAINST_ITSELF, name)
+
+
+def _image_hashes(tasks: TaskList) -> dict[str, str]:
+    """One hash for the images of each row that has any. Those of a rollout would not do, since
+    they may depend on its seed."""
+    hashes = {}
+    for task in tasks:
+        found: list[Image] = []
+        convert_images(task.row, found.append)
+        if found:
+            hashes[task.id] = f"{hash_texts(each.sha256 for each in found):016x}"
+    return hashes
 
 
 async def _explain_cut_off_gains(job: Job, resources: "Resources") -> None:

@@ -6,7 +6,7 @@ from orchestrator.images.files import read_image
 from orchestrator.images.messages import with_pieces
 from orchestrator.records import Grade, Group, ImageSpan, Rollout, Segment, Turn
 from orchestrator.reporting.evaluations import evaluation_record
-from tests.reporting.synthetic import step_line
+from tests.reporting.synthetic import SyntheticRun, step_line
 
 
 def picture(colour, size=(64, 48), kind="PNG", **options):
@@ -40,3 +40,17 @@ def evaluate_on(run, rollouts):
     record = evaluation_record("sums", run.steps, groups, 1.0, {})
     run.folder.results.add_evaluation(record | {"stage": "rl" if run.steps else None}, groups)
     return run
+
+
+def seeing_run(path):
+    """A finished run with two images in its prompts and one in a tool's result, and those images."""
+    images = picture("red"), picture("blue", (600, 400), "JPEG"), picture("green", (8, 8))
+    red, blue, green = images
+
+    def rollout(reward, sample=0):
+        pieces, later = ("Is ", red, " like ", blue, "?"), ("It is ", green)
+        reply = "red" if reward else "grey"
+        return seen("alike", *pieces, reward=reward, reply=reply, sample=sample, later=later)
+
+    run = evaluate_on(SyntheticRun(path), [rollout(0.0)])
+    return evaluate_on(train_on(run, [rollout(1.0), rollout(0.0, 1)]), [rollout(1.0)]).end(), images

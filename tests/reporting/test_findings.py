@@ -124,6 +124,14 @@ def test_a_task_that_has_been_learned_is_no_collapse(run, first, last, expected)
     assert kinds(run) == expected
 
 
+def test_a_solved_stage_reads_its_rollouts_once(run, monkeypatch):
+    reads, read = [], run.folder.results.training_rollouts
+    monkeypatch.setattr(run.folder.results, "training_rollouts", lambda *step: reads.append(step) or read(*step))  # fmt: skip
+    watch(run, [{"reward_mean": 0.25}] * 5 + [{"reward_mean": 1.0}] * 5 + [{"reward_mean": 1.0, "entropy": 0.01}] * 20)  # fmt: skip
+    assert len(reads) == 6
+    assert kinds(run) == []
+
+
 def test_entropy_that_was_always_low_has_not_collapsed(run):
     assert kinds(run.train(12, entropy=0.01)) == []
 

@@ -7,6 +7,7 @@ import pytest
 from orchestrator.wording import printable
 from tests.browser import DESKTOP, PHONE, chromium, opened
 from tests.project import ROOT, rlrun
+from tests.reporting.pictures import seeing_run
 from tests.reporting.synthetic import (
     FAILS,
     HOSTILE,
@@ -120,3 +121,10 @@ def test_live_empty_and_old_runs_open_cleanly(browser, tmp_path):
         with opened(browser, report(path), PHONE) as page:
             assert words in page.locator("#verdict").inner_text()
     live.end()
+
+
+def test_a_thumbnail_that_is_embedded_once_shows_everywhere(browser, tmp_path):
+    with opened(browser, report(seeing_run(tmp_path / "run")[0].path), PHONE) as page:
+        page.locator("#rollouts summary").first.click()
+        widths = "all => Promise.all(all.map(i => i.decode().then(() => i.naturalWidth)))"
+        assert page.locator("details[open] img").evaluate_all(widths) == [64, 256, 8]

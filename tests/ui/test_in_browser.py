@@ -8,6 +8,7 @@ import pytest
 
 from orchestrator.wording import printable
 from tests.browser import DESKTOP, PHONE, chromium, opened
+from tests.reporting.pictures import seeing_run
 from tests.reporting.synthetic import HOSTILE, hostile_run, improving_run
 from tests.ui.folders import add_step, episode, planned_run, reply, serving, sweep
 
@@ -146,3 +147,14 @@ def test_hostile_text_stays_text_also_when_it_arrives_in_an_update(browser, tmp_
         page.get_by_text("Open or close all").click()
         assert_is_text(".reply pre")
         assert page.locator(".reply pre").all_text_contents() == [printable(HOSTILE)] * 2
+
+
+def test_a_thumbnail_leads_to_a_larger_view(browser, tmp_path):
+    run, _ = seeing_run(tmp_path / "run")
+    width = "i => i.decode().then(() => i.naturalWidth)"
+    with serving(run.path) as address, opened(browser, f"{address}/rollouts/", PHONE) as page:
+        (thumbnail := page.locator("img").nth(1)).scroll_into_view_if_needed()
+        assert thumbnail.evaluate(width) == 256
+        with page.expect_navigation():
+            thumbnail.click()
+        assert page.locator("img").evaluate(width) == 600
