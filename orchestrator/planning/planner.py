@@ -239,6 +239,8 @@ def _may_keep_adapter(stage: ResolvedStage, later: list[ResolvedStage]) -> bool:
     if not stage.trains_policy:
         return bool(model.quantization)
     for each in later:
+        if each.trains and each.settings.model.train_vision and not model.train_vision:
+            return False  # this adapter has no layers in the tower
         if each.trains_policy:
             return each.settings.model.lora == model.lora
         if each.trains and (own := each.settings.model.lora) and own != model.lora:

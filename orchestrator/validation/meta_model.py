@@ -12,6 +12,7 @@ from orchestrator.models.adapters import has_own_embeddings
 from orchestrator.models.loading import add_lora, load_meta_model
 from orchestrator.models.source import ModelSource
 from orchestrator.models.text_model import Model
+from orchestrator.models.vision.tower import unfreeze_tower
 from orchestrator.planning.placement import samples_in_driver
 from orchestrator.training.activation_checkpointing import enable_activation_checkpointing
 
@@ -39,6 +40,8 @@ class MetaModels:
                 tokens = base.added_token_ids()
                 with torch.device("meta"):
                     add_lora(model, settings.model.lora, base.revision, seed=0, token_ids=tokens)
+            elif settings.model.train_vision:
+                unfreeze_tower(model)
             _check_adapted_experts(settings, model)
         if settings.training.gradient_checkpointing:
             enable_activation_checkpointing(model)

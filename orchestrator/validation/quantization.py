@@ -39,13 +39,14 @@ def _four_bit_issues(context: CheckContext, key: str) -> Iterator[Issue]:
         )
     if not context.trains:
         return
-    first = next(each for each in context.run.resolved_stages if each.trains).settings.model.lora
+    first = next(each for each in context.run.resolved_stages if each.trains).settings.model
+    adds_tower = context.settings.model.train_vision and not first.train_vision
     if not lora:
         message = "4-bit weights cannot be trained; set model.lora to train an adapter on them"
         yield context.error(key, message, LORA)
-    elif first and lora != first:
+    elif first.lora and (lora != first.lora or adds_tower):
         yield context.error(
-            LORA,
+            LORA if lora != first.lora else "model.train_vision",
             "must be the same in every training stage of a 4-bit model, because merging an "
             "adapter into 4-bit weights would round its update away",
             key,

@@ -167,3 +167,12 @@ def test_pictures_need_the_extra(path, monkeypatch):
     monkeypatch.setattr("orchestrator.errors.find_spec", lambda name: name != "PIL" or None)
     assert "`pip install '.[vision]'`" in only_fault(path, SOKOBAN, ONE_TILE)
     assert rlrun("launch", path, "--set", SOKOBAN).exit_code == 2
+
+
+def test_an_adapter_is_merged_before_a_stage_that_adapts_the_tower_too(path):
+    stages = 'stages=[{kind="rl", name="a"}, {kind="rl", name="b", model.train_vision=true}]'
+    for more, is_merged in (([], True), ([TRAINED], False)):
+        result = rlrun("plan", path, *flags([ONE_TILE, "model.lora={}", stages, *more]))
+        assert ("then merged" in " ".join(result.output.split())) == is_merged
+    fault = only_fault(path, ONE_TILE, "model.lora={}", "model.quantization=nf4", stages)
+    assert "model.train_vision: must be the same in every training stage" in fault

@@ -30,6 +30,8 @@ from tests import tiny, tiny_vision
 from tests.image_episodes import OTHER, TALL, WIDE, episodes, plain, rollouts
 from tests.trainers import CPU, flat
 
+SOAK = pytest.mark.soak
+
 
 @pytest.fixture(autouse=True)
 def empty_cache():
@@ -66,7 +68,10 @@ def gradients(model, logprobs):
     return torch.autograd.grad(logprobs @ weights, [*model.parameters()], materialize_grads=True)
 
 
-@pytest.mark.parametrize("family", [*tiny_vision.FAMILIES, *tiny_vision.MIXTURES])
+@pytest.mark.parametrize(
+    "family",
+    [*tiny_vision.FAMILIES, *(pytest.param(each, marks=SOAK) for each in tiny_vision.MIXTURES)],
+)
 def test_logprobs_and_gradients_equal_the_plain_models_on_a_tree_and_on_rows(vision_model, family):
     folder = vision_model(family)
     data, original = episodes(folder), tiny_vision.plain_model(folder)
@@ -126,7 +131,9 @@ def test_the_cache_keeps_to_its_size_and_tells_budgets_apart(vision_model, monke
     assert features.encoder_for(small)(OTHER).shape[1] == 4 < encode(OTHER).shape[1]
 
 
-@pytest.mark.parametrize(("family", "lora"), [("idefics3", False), ("qwen3_vl", {"rank": 4})])
+@pytest.mark.parametrize(
+    ("family", "lora"), [("idefics3", False), pytest.param("qwen3_vl", {"rank": 4}, marks=SOAK)]
+)
 def test_a_trained_tower_is_never_stale_and_resumes_exactly(vision_model, tmp_path, family, lora):
     folder, settings = vision_model(family), {"train_vision": True, "lora": lora}
     training = {"gradient_checkpointing": True}
