@@ -84,8 +84,8 @@ class Session(ABC):
     tool_timeout_s: float | None = None
     """The time limit for one call of a tool. The episode loop sets it."""
     sees_images: bool | None = None
-    """Whether the models in all of its seats can be shown images. The episode loop sets it, so it
-    is None in preflight."""
+    """Whether the model can be shown images: that of every seat in `prepare`, and of the one that
+    moved in `advance`. The episode loop sets it, so it is None in preflight."""
     stderr = ""
     """Saved with the rollout. `advance` may set it, even if it raises."""
     reads_tokens = False

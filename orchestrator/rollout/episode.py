@@ -371,6 +371,7 @@ async def _take_turns(episode: Episode, session: Session) -> StopReason:
 
 
 async def _advance(episode: Episode, session: Session, turn: Turn) -> bool:
+    session.sees_images = episode.seats[turn.seat].sees_images
     outcome = await session.advance(turn)
     episode.tools_run += outcome.tools_run
     turn.info = redact_data(to_plain_data(outcome.info))

@@ -19,12 +19,13 @@ import tomli_w
 from orchestrator.errors import InputError, OutageError, RunError
 from orchestrator.integrations.verifiers import environment as verifiers
 from orchestrator.integrations.verifiers.config import VerifiersConfig
-from orchestrator.integrations.verifiers.worker.package import LoadRequest
+from orchestrator.integrations.verifiers.worker.package import LoadRequest, Package, image_url
 from orchestrator.records import Group
 from orchestrator.runtime.child_processes import restarts_limited
 from tests import tiny
 from tests.configs import write
 from tests.integrations.harness import chat_server, run_harness, start, started
+from tests.pictures import picture, png, red_of
 from tests.project import ROOT
 from tests.rollout.groups import play_groups, rewards
 
@@ -234,3 +235,10 @@ def test_a_taskset_gets_env_and_evaluates_on_what_eval_arguments_give(monkeypatc
     tasks = runpy.run_path(source)["TasksetPackage"](order).tasks
     for side, split in (("train", "train"), ("eval", "test")):
         assert tasks[side] == [{"own": 2, "taskset": {"a": 1, "split": split, "id": "p"}}]
+
+
+def test_a_tasks_picture_counts_by_its_pixels_and_reaches_graders_as_a_data_url():
+    package, tasks = SimpleNamespace(content=dict), [{"image": picture(n)} for n in (1, 1, 2)]
+    first, same, other = (Package.digest(package, task) for task in tasks)
+    assert first == same != other
+    assert [red_of(image_url(each)) for each in (picture(7), png(8))] == [7, 8]

@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.config.environment import RemoteConfig
 from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
-from orchestrator.environments.image_finder import ImageFinder
+from orchestrator.environments.image_finder import ImageFinder, has_pillow
 from orchestrator.environments.tools import MAX_CALLS, TOO_MANY_CALLS, BadCallError
 from orchestrator.errors import InputError
 from orchestrator.images.messages import with_pieces
@@ -197,7 +197,11 @@ class OpenEnvSession(Session):
 
     def _found(self, observation: dict[str, Any], finder: ImageFinder) -> dict[str, Any]:
         """To a model that cannot see, a screen stays the numbers that it is."""
-        fields = with_screens(observation) if self.sees_images else observation
+        fields = (
+            with_screens(observation)
+            if self.sees_images is not False and has_pillow()
+            else observation
+        )
         return {name: finder.replaced(each) for name, each in fields.items()}
 
     def _shown(self, message: Message, finder: ImageFinder) -> Message:

@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, Positi
 
 from orchestrator.config.section import TopP, Url
 from orchestrator.data.messages import MessageError, read_messages
+from orchestrator.environments.image_finder import ImageFinder
 from orchestrator.errors import RunError
 from orchestrator.images.for_users import with_data_urls
 from orchestrator.inference.engine import ContextLimitError, ReplyError, SamplingParams
@@ -66,7 +67,10 @@ class Policy:
 
     def request(self, observation: Json) -> ChatRequest:
         seen, own, defaults = validate_body(_Seen, observation), self.settings, self.defaults
-        text = to_text(observation) if seen.text is None else seen.text
+        text = seen.text
+        if text is None:  # its images are not to be read as Base64
+            finder = ImageFinder()
+            text = str(finder.shown(to_text(finder.replaced(observation)), sees_images=None)[0])
         try:
             messages = read_messages(seen.messages or [{"role": "user", "content": text}])
         except MessageError as error:
