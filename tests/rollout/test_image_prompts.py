@@ -220,8 +220,7 @@ def test_smolvlm_gets_its_own_processors_tokens():
     renderer, plain = renderer_of(name, max_pixels=5 * 512 * 512), AutoProcessor.from_pretrained(name, size={"longest_edge": 1024})  # fmt: skip
     messages = [says("user", C, "What is <b>this</b>?"), says("assistant", "a"), says("user", "And", A)]  # fmt: skip
     chat = Chat(renderer)
-    chat.reply(messages[:1], [" a"])
-    chat.reply(messages)
+    chat.reply([messages[0], chat.reply(messages[:1], [" a"]), messages[2]])
     assert len(chat.conversation.segments) == 1
     assert chat.prompts[-1].token_ids == plain_ids(plain, messages)
     one_tile = ModelSource(name, max_pixels=512 * 512)

@@ -67,7 +67,7 @@ def test_dpo_reports_the_plain_models_loss(tmp_path, vision_model):
 @pytest.mark.parametrize(
     ("kind", "more", "problem"),
     [
-        ("sft", ", max_tokens=30", "its images take 30, which model.max_pixels can lower"),
+        ("sft", ", max_tokens=40", "its images take 30, which model.max_pixels can lower"),
         ("reward_model", "", "a reward model cannot read images"),
     ],
 )
