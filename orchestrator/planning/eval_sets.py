@@ -80,6 +80,8 @@ def set_definitions(settings: Settings) -> Iterator[tuple[str, Any]]:
         used[INHERITED_KEYS.index("graders")] = graders_of_set(settings, each.name)
         used += [_server_definitions(setting_owner("mcp", each, first))]
         used += [row_tools_of_set(each, first)]
+        if each.images is None and isinstance(first, RowsConfig) and first.images is not None:
+            used += [first.images]
         if agent := agent_of_set(each, first):
             used = [agent.model_dump(exclude={"weight"}), agent.scripts]
         yield each.name, (shared, each.model_dump(exclude={"mcp"}), used, map_of_set(each, first))

@@ -466,8 +466,10 @@ class Samples:
             known = hashes.get(str(value)) or (source in hashes and hashes[source] + name)
             return known or str(value).removeprefix(str(folder.path))
 
+        # Without `max_pixels`, the hash is that of a run from before there was such a key.
+        unused = {"lora", "train_vision", *["max_pixels"] * (settings.model.max_pixels is None)}
         tables = [
-            settings.model.model_dump(exclude={"lora"}),
+            settings.model.model_dump(exclude=unused),
             settings.rollout.model_dump(include=SAMPLING_KEYS),
             settings.topology.model_dump(include={"extra_body"}),
             *(

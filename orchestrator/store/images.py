@@ -103,6 +103,9 @@ class ImageFolder:
                     found[(status := path.stat()).st_mode, status.st_gid] = path
         return list(found.values())
 
+    def is_empty(self) -> bool:
+        return not any(FILE_NAME.fullmatch(each.name) for each in self.folder.glob("*"))
+
     def holds_only_images(self) -> bool:
         return all(FILE_NAME.fullmatch(each.name) for each in self.folder.glob("[!.]*"))
 

@@ -8,7 +8,7 @@ from io import BytesIO
 import pytest
 import tomli_w
 
-from tests.endpoints import endpoint
+from tests.endpoints import bodies, endpoint
 from tests.loopback import Reply
 from tests.project import read_lines, rlrun, write_lines
 from tests.reporting.pictures import picture
@@ -69,6 +69,29 @@ def test_runs_are_compared_only_on_the_same_images(tmp_path, model):
     swapped = evaluated(tmp_path / "swapped", model, ["red", "lime", "white", "blue"])
     assert "other images" not in succeed("compare", first, same).output
     assert "on other images" in rlrun("compare", first, swapped).output
+
+
+def test_a_judge_gets_the_images_again(tmp_path, model):
+    run = evaluated(tmp_path / "old", model)
+    (tmp_path / "old").rename(project := tmp_path / "moved")
+    run, rows = project / "run", project / "data" / "eval.jsonl"
+    replies = write_lines(rows.with_name("replies.jsonl"), [row | {"completion": "grey"} for row in read_lines(rows)])  # fmt: skip
+    rows.write_text("")  # so its snapshot is used, which has no images beside it
+    with endpoint(lambda _: saying('{"score": 1}')) as judge:
+        graders = f'environment.graders=[{{kind="judge", url="{judge.url}", model="judge", rubric="Is it right?"}}]'  # fmt: skip
+
+        def judged(*arguments):
+            judge.requests.clear()
+            output = succeed(*arguments, "--set", graders).output
+            asked = (body for body in bodies(judge) if "Which colour?" in json.dumps(body))
+            return sorted({colour for body in asked for colour in colours_in(body)}), output
+
+        assert judged("regrade", run)[0] == ["blue", "white"]
+        assert judged("grade", project / "config.toml", replies)[0] == ["blue", "white"]
+        (run / "images" / f"{picture('blue').sha256}.png").unlink()
+        seen, output = judged("regrade", run)
+        assert seen == ["white"]
+        assert "an image is missing" in output
 
 
 def test_generated_rows_can_be_used_without_their_run(tmp_path, model):

@@ -124,7 +124,8 @@ def test_programs_get_content_parts_and_trackers_get_labels(tmp_path):
 
 def test_exported_rows_have_their_images_beside_them(tmp_path):
     run, (red, *_) = seeing_run(tmp_path / "run")
-    assert rlrun("export-rollouts", run.path, "-o", out := tmp_path / "new" / "best.jsonl").exit_code == 0  # fmt: skip
+    out = tmp_path / "new" / "best.jsonl"
+    assert rlrun("export-rollouts", run.path, "-o", out).exit_code == 0
     path = Path(read_lines(out)[0]["messages"][0]["content"][1]["path"])
     assert path.parent == Path("best-images")
     assert (out.parent / path).read_bytes() == red.source

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from markupsafe import escape
 
-from orchestrator.images.messages import Piece, images_in
+from orchestrator.images.messages import Piece
 from orchestrator.records import Image
 from orchestrator.reporting.evaluations import read_evaluations
 from orchestrator.reporting.html.pictures import Pictures
@@ -65,6 +65,7 @@ def training_sample(
     results: ResultFiles, metrics: Sequence[Line], pictures: Pictures
 ) -> RolloutSample:
     return _sample(
+        results,
         [(line, line["rollouts"]) for line in metrics if line.get("rollouts")],
         lambda line: results.training_rollouts(line["stage"], line["step"]),
         lambda line: f"training: {line['stage']}",
@@ -75,6 +76,7 @@ def training_sample(
 
 def evaluation_sample(results: ResultFiles, pictures: Pictures) -> RolloutSample:
     return _sample(
+        results,
         [(line, len(line["rewards"]) * line["samples"]) for line in results.evaluations()],
         lambda line: results.evaluation_rollouts(line["set"], line["step"]),
         lambda line: f"held-out: {line['set']}",
@@ -136,6 +138,7 @@ def evenly_spaced(items: Sequence[T], most: int) -> list[T]:
 
 
 def _sample(
+    results: ResultFiles,
     steps: Sequence[tuple[Line, int]],
     read: Callable[[Line], Iterator[Line]],
     source: Callable[[Line], str],
@@ -144,10 +147,9 @@ def _sample(
 ) -> RolloutSample:
     """Takes the first rollouts of evenly spaced steps, so groups stay whole and little is read."""
     total = sum(count for _, count in steps)
-    chosen = evenly_spaced(steps, max(budget.steps, len(steps) * budget.rollouts // max(1, total)))
-    ends = chosen[:1] + chosen[-1:] if len(chosen) > budget.steps else ()
-    if any(images_in(each["messages"]) for line, _ in ends for each in islice(read(line), 1)):
-        chosen = evenly_spaced(steps, budget.steps)  # or a step would have no room for a thumbnail
+    fitting = len(steps) * budget.rollouts // max(1, total)
+    # Among more steps, each would have no room for a thumbnail.
+    chosen = evenly_spaced(steps, max(budget.steps, fitting if results.images.is_empty() else 0))
     rollouts: list[Line] = []
     for line, count in chosen:
         most = count if total <= budget.rollouts else budget.rollouts // len(chosen)
