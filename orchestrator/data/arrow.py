@@ -16,7 +16,7 @@ from orchestrator.data.rows import (
     FileMessage,
     RawRow,
     UnreadableFileError,
-    is_too_large,
+    exceeds,
     list_names,
     value_to_text,
 )
@@ -66,7 +66,7 @@ def read_hub(source: HubData) -> Iterator[RawRow]:
         with writing_to(downloads, Path(datasets.config.HF_DATASETS_CACHE)):
             is_saved = is_saved_data_set(Path(source.hub))
             dataset = _load_saved(source) if is_saved else _load(source, downloads / "refs")
-        rows = _batch_rows(dataset.data.nbytes // max(1, dataset.data.num_rows))
+        rows = _batch_rows(int(dataset.data.nbytes) // max(1, len(dataset)))
         yield from _read_batches(dataset.with_format("arrow").iter(rows))
     except UnreadableFileError:
         raise
@@ -144,7 +144,8 @@ def _read_batches(batches: Iterable[Any]) -> Iterator[RawRow]:
         for values in zip(*map(_to_list, batch.columns), strict=True):
             number += 1
             text = encoder.encode(dict(zip(names, values, strict=True)))
-            yield FileMessage(number, TOO_LARGE) if is_too_large(text) else (number, text)
+            is_too_large = exceeds(text, MAX_ROW_CHARACTERS)
+            yield FileMessage(number, TOO_LARGE) if is_too_large else (number, text)
 
 
 def _to_list(column: Any) -> list[Any]:

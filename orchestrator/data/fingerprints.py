@@ -164,7 +164,10 @@ def conversation_fingerprint(task: Task, messages: list[Message]) -> Fingerprint
 
 def _images_hash(messages: list[Message]) -> int:
     """0 if there are none."""
-    return hash_texts(each.sha256 for each in found) if (found := images_in(messages)) else 0
+    for message in messages:
+        if "images" in message:
+            return hash_texts(each.sha256 for each in images_in(messages))
+    return 0
 
 
 def _with_images(text: Fingerprint, images: int, are_values: bool = False) -> Fingerprint:

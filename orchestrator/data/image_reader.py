@@ -67,12 +67,12 @@ class ImageReader(RowReader):
         reads_all = is_folder or bool(named) or any("mage" not in c for c in self._columns.usual)
         first, has_named = None, not named
         for item in self._rows.scan():
-            self.format = self._rows.format
             if isinstance(item, FileMessage):
+                self.format = self._rows.format
                 yield item
                 continue
             if first is None:
-                first = item.row
+                first, self.format = item.row, self._rows.format
                 yield from self._note_other_columns(item)
             # Most rows are told to have no image at the cost of this search.
             if not (reads_all or "mage" in item.text or "MAGE" in item.text):

@@ -281,14 +281,14 @@ def row_to_json(row: Mapping[str, Any]) -> str:
     if not isinstance(row, Mapping):
         raise MalformedRowError(f"a row must be a dict of columns, not {row!r:.40}")
     text = _object_to_json(row, column=None, levels=MAX_NESTING)
-    if is_too_large(text):
+    if exceeds(text, MAX_ROW_CHARACTERS):
         raise MalformedRowError(f"{SIZE_LIMIT} as JSON; shorten or skip it")
     return text
 
 
-def is_too_large(text: str) -> bool:
-    """Images in the form that `datasets` stores have a limit of their own."""
-    return len(text) > MAX_ROW_CHARACTERS and len(STORED_BYTES.sub("", text)) > MAX_ROW_CHARACTERS
+def exceeds(text: str, characters: int) -> bool:
+    """Leaves out images in the form that `datasets` stores, which have a limit of their own."""
+    return len(text) > characters and len(STORED_BYTES.sub("", text)) > characters
 
 
 def value_to_text(value: object) -> str:
