@@ -65,18 +65,20 @@ def _budget(plan: Plan) -> Iterator[str]:
 def _images(images: ImageEstimate) -> Iterator[str]:
     width, height = images.size
     tiles = f" in {images.tiles} tiles" if images.tiles > 1 else ""
-    cost = f"becomes {images.pixels:,} pixels{tiles}, and {counted(images.tokens, 'token')}"
+    cost = f"one of {width} x {height} becomes {images.pixels:,} pixels{tiles}"
+    cost += f", and {counted(images.tokens, 'token')}"
     if images.is_assumed:
         count = "one is counted in each prompt" if images.in_prompt else "none is counted"
-        yield f"Images: not known before a launch, and {count}; one of {width} x {height} {cost}"
+        yield f"Images: not known before a launch, and {count}; {cost}"
     else:
         later = f" and {images.in_later_turn} in each later turn" if images.in_later_turn else ""
-        yield f"Images: up to {images.in_prompt} in a prompt{later}; one of {width} x {height} {cost}"
+        yield f"Images: up to {images.in_prompt} in a prompt{later}; {cost}"
     if images.one_tile_tokens:
+        budget = images.pixels // images.tiles
         yield (
-            f"  On a CPU, each tile is slow. With model.max_pixels = {images.pixels // images.tiles}, "
-            f"it would be one tile and {images.one_tile_tokens:,} tokens: 1/{images.tiles} of the "
-            "vision tower's work, with less detail."
+            f"  On a CPU, each tile is slow. With model.max_pixels = {budget}, it would be one "
+            f"tile and {images.one_tile_tokens:,} tokens: 1/{images.tiles} of the vision tower's "
+            "work, with less detail."
         )
 
 
