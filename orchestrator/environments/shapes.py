@@ -1,4 +1,4 @@
-"""The `shapes` environment: generated pictures in which the model must find a shape's color."""
+"""The `shapes` environment: generated pictures in which the model must see where a shape is."""
 
 import random
 from collections.abc import Iterator
@@ -12,28 +12,28 @@ from orchestrator.config.graders import Graders
 from orchestrator.config.section import Text
 from orchestrator.environments.base import Environment
 from orchestrator.images.drawing import Form, Shape, draw
-from orchestrator.records import Image, Task
+from orchestrator.records import Task
 
-SIDE = 256
-PLACES = ("left", "middle", "right")
+PICTURE_SIDE = 256
+CENTERS = {"left": 56, "right": 200}
 COLORS = ("red", "green", "blue", "yellow", "purple", "black")
-COLUMNS, HEIGHTS, RADII = (43, 128, 213), (50, 128, 206), (16, 26, 38)
-# Only the first word after the started reply counts, so its wording after that is nothing to learn.
-GRADER = {"kind": "regex", "pattern": r"^The color of the \w+ shape is (\w+)", "answer": "answer"}
+QUESTION, REPLY_START = "Is the shape on the left or the right?", "The shape is on the"
+# Only the first word after the started reply counts, so there is no wording to learn.
+GRADER = {"kind": "regex", "pattern": rf"^{REPLY_START} (\w+)", "answer": "answer"}
 
-Pictures = Annotated[int, Field(ge=1, le=10_000)]
+Pictures = Annotated[int, Field(ge=2, le=10_000)]
 
 
 class ShapesConfig(GeneratedConfig):
-    """Generated pictures of three shapes, and a question of which color the left, middle or right
-    one has. The reply is started for the model. The columns are `image`, `messages`, `question`,
-    `answer` and `place`. It needs a model that sees."""
+    """Generated pictures of one shape, and the question whether it is on the left or the right. It
+    needs a model that sees. The reply is started for the model. The columns are `image`,
+    `messages`, `question`, `answer`, `form` and `color`."""
 
     kind: Literal["shapes"]
-    pictures: Pictures = 600
-    """How many pictures to train on. Each gives three tasks, one for each shape."""
-    held_out: Pictures = 180
-    """How many other pictures to evaluate on. Each gives one task."""
+    pictures: Pictures = 512
+    """How many pictures to train on."""
+    held_out: Pictures = 128
+    """How many other pictures to evaluate on."""
     prompt: Text | None = None
     """The user's message, as a Jinja template that can use the row's columns. The reply is then not
     started, so set `graders` too. Default: the row's `messages`."""
@@ -50,7 +50,7 @@ class ShapesConfig(GeneratedConfig):
 
     @property
     def picture_side(self) -> int:
-        return SIDE
+        return PICTURE_SIDE
 
     def build(self, sandboxes: object) -> Environment:
         from orchestrator.environments.prompted import PromptedEnvironment
@@ -58,47 +58,39 @@ class ShapesConfig(GeneratedConfig):
         return PromptedEnvironment(self, *self.split_tasks())
 
     def count_tasks(self) -> int:
-        return sum(self.split_sizes())
+        return self.pictures + self.held_out
 
     def split_sizes(self) -> tuple[int, int]:
-        return self.pictures * len(PLACES), self.held_out
+        return self.pictures, self.held_out
 
     def generate_tasks(self) -> Iterator[Task]:
-        """No two held-out tasks share a picture, since their scores would not be independent."""
-        for number, shapes in enumerate(islice(_scenes(is_held_out=True), self.held_out)):
-            place = number // len(COLORS) % len(PLACES)
-            yield _task(f"held-out-{number}", draw(SIDE, shapes), shapes, place)
-        for number, shapes in enumerate(islice(_scenes(is_held_out=False), self.pictures)):
-            image = draw(SIDE, shapes)
-            for place in range(len(PLACES)):
-                yield _task(f"picture-{number}", image, shapes, place)
+        for name, count in (("held-out", self.held_out), ("picture", self.pictures)):
+            shapes = islice(_shapes(is_held_out=name == "held-out"), count)
+            for number, (side, shape) in enumerate(shapes):
+                row = {
+                    "image": draw(PICTURE_SIDE, [shape]),
+                    "messages": [
+                        {"role": "user", "content": QUESTION},
+                        {"role": "assistant", "content": REPLY_START},
+                    ],
+                    "question": QUESTION,
+                    "answer": side,
+                    "form": shape.form,
+                    "color": shape.color,
+                }
+                yield Task(f"{name}-{number}", row, origin=f"shapes task {name}-{number}")
 
 
-def _scenes(is_held_out: bool) -> Iterator[list[Shape]]:
-    """In each six, every place has every color once, so the question alone tells nothing. Held-out
-    shapes lie on odd rows of pixels and the others on even ones, so no picture is on both sides."""
-    rng = random.Random(is_held_out)
+def _shapes(is_held_out: bool) -> Iterator[tuple[str, Shape]]:
+    """Each form and color comes once on each side, so only its place tells the answer. Held-out
+    shapes lie on odd rows of pixels and the others on even ones, so no picture is in both sets."""
+    rng, seen = random.Random(int(is_held_out)), set[Shape]()
     while True:
-        colors = rng.sample(COLORS, len(COLORS))
-        for first in range(len(colors)):
-            forms, heights, radii = (
-                rng.sample(each, 3) for each in (get_args(Form), HEIGHTS, RADII)
-            )
-            heights = [each + 2 * rng.randint(-3, 3) + is_held_out for each in heights]
-            yield list(map(Shape, forms, (2 * colors)[first:], COLUMNS, heights, radii))
-
-
-def _task(picture: str, image: Image, shapes: list[Shape], place: int) -> Task:
-    name = PLACES[place]
-    question = f"What color is the {name} shape?"
-    row = {
-        "image": image,
-        "messages": [
-            {"role": "user", "content": question},
-            {"role": "assistant", "content": f"The color of the {name} shape is"},
-        ],
-        "question": question,
-        "answer": shapes[place].color,
-        "place": name,
-    }
-    return Task(f"{picture}-{name}", row, origin=f"shapes task {picture}-{name}")
+        form, color = rng.choice(get_args(Form)), rng.choice(COLORS)
+        for side, center in CENTERS.items():
+            while True:
+                x, y = center + rng.randint(-16, 16), rng.randrange(64, 192, 2) + is_held_out
+                if (shape := Shape(form, color, x, y, rng.randint(20, 36))) not in seen:
+                    break
+            seen.add(shape)
+            yield side, shape

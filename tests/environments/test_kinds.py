@@ -61,6 +61,7 @@ def initial_observation(environment):
         "arithmetic",
         "coding",
         "locations",
+        "shapes",
         "wordle",
         "sokoban",
         "shell",

@@ -39,7 +39,7 @@ def path(tmp_path, monkeypatch):
         base = "./model"
         [environment]
         kind = "shapes"
-        pictures = 4
+        pictures = 12
         held_out = 8
         [compute]
         gpu_type = "B200"
