@@ -8,7 +8,7 @@ from itertools import accumulate, compress, pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
-from orchestrator.errors import InputError, RunError
+from orchestrator.errors import RunError
 from orchestrator.thinking import ReplyParts, assistant_parts
 
 Message = dict[str, Any]
@@ -285,12 +285,6 @@ class ModelInput:
 
     def __len__(self) -> int:
         return len(self.token_ids)
-
-    def text_token_ids(self, reader: str) -> tuple[int, ...]:
-        """Returns the tokens for a `reader` that supports only text, such as "the trainer"."""
-        if self.images:
-            raise InputError(f"{reader} cannot read images, and this input contains one")
-        return self.token_ids
 
 
 @dataclass(slots=True)

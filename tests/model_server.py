@@ -44,7 +44,7 @@ class Reciting:
         self.chat, self.text, self.asked = chat, text, []
 
     async def sample(self, prompt, params, affinity="", cache=None, on_token=None):
-        prompt_ids = list(prompt.text_token_ids("this engine"))
+        prompt_ids = list(prompt.token_ids)
         self.asked.append((self.chat.decode(prompt_ids), params))
         ids = []
         for token in [*self.chat.encode(self.text), tiny.EOS][: params.max_new_tokens]:

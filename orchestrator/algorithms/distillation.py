@@ -45,7 +45,7 @@ EXCHANGE = [{"role": "user", "content": "Say hello, and nothing else."}], "Hello
 SURE_END = 0.8
 """A special token with this probability after that reply is taken to end the teacher's turn."""
 SAME_VOCABULARY = "distillation needs the same token ids, so choose a teacher of the same family"
-SERVER_IS_BLIND = (
+SERVER_TAKES_NO_IMAGES = (
     "a teacher on a server cannot be shown images, since the completions API takes only tokens; "
     "name a model that the run loads"
 )
@@ -249,7 +249,7 @@ class ServerTeacher(Teacher):
 
     async def _score(self, segments: list[Segment]) -> list[list[float]]:
         if any(each.images for each in segments):
-            raise InputError(SERVER_IS_BLIND)
+            raise InputError(SERVER_TAKES_NO_IMAGES)
 
         async def score(segment: Segment) -> list[float]:
             echo = await self._echo(segment.token_ids, self._outage_timeout_s)

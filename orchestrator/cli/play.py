@@ -78,7 +78,7 @@ def play(
     from orchestrator.runtime.signals import run_async
     from orchestrator.runtime.watchdog import supervised
     from orchestrator.store.outputs import with_saved_outputs
-    from orchestrator.validation.row_images import image_rules
+    from orchestrator.validation.image_rules import image_rules
     from orchestrator.validation.runner import load_as
 
     if task is not None and index is not None:

@@ -256,7 +256,7 @@ def grade(
         from orchestrator.runtime.signals import run_async
         from orchestrator.runtime.watchdog import supervised
         from orchestrator.store.outputs import with_saved_outputs
-        from orchestrator.validation.row_images import image_rules
+        from orchestrator.validation.image_rules import image_rules
         from orchestrator.validation.runner import load_as
 
         loaded = load_as(GradingConfig, config, with_vars(overrides, variables))

@@ -45,7 +45,7 @@ def serve_env(
     from orchestrator.runtime.output import STDOUT, output_to_stderr
     from orchestrator.runtime.signals import run_async
     from orchestrator.store.outputs import with_saved_outputs
-    from orchestrator.validation.row_images import image_rules
+    from orchestrator.validation.image_rules import image_rules
     from orchestrator.validation.runner import load_as
 
     loaded = load_as(GradingConfig, config, with_vars(overrides, variables))

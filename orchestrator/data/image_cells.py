@@ -17,7 +17,7 @@ from orchestrator.data.rows import (
     decode_messages,
     find_column,
 )
-from orchestrator.images.values import is_image_part
+from orchestrator.images.values import image_parts
 
 FOLDER_COLUMNS = {"file_name": "image", "file_names": "images"}
 """The columns of an image folder's `metadata` file, and the names that `datasets` gives them."""
@@ -77,12 +77,6 @@ def messages_in(value: Any) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, message in enumerate(listed if isinstance(listed, list) else ()):
         if isinstance(message, dict):
             yield number, message
-
-
-def image_parts(message: dict[str, Any]) -> list[dict[str, Any]]:
-    content = message.get("content")
-    parts: list[Any] = content if isinstance(content, list) else [content]
-    return [each for each in parts if is_image_part(each)]
 
 
 def asks_about_image(row: Row) -> bool:

@@ -6,12 +6,11 @@ import tempfile
 import weakref
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
 from orchestrator.heartbeat import beat
-from orchestrator.images.files import identify_image, read_image
+from orchestrator.images.files import has_pillow, identify_image, read_image
 from orchestrator.records import Image
 from orchestrator.store import files
 
@@ -29,7 +28,7 @@ class ImageLoader:
     def load(self, source: bytes | Path) -> Image:
         """Raises `ImageError`."""
         beat()
-        if self._is_checked_only and not self._has_pillow:
+        if self._is_checked_only and not has_pillow():
             image = identify_image(source)
         else:
             image = read_once(source)
@@ -40,10 +39,6 @@ class ImageLoader:
             kept = b"" if self._is_checked_only else self._spool.add(source)
             self.images[image.sha256] = replace(image, source=kept)
         return self.images[image.sha256]
-
-    @cached_property
-    def _has_pillow(self) -> bool:
-        return find_spec("PIL") is not None
 
     @cached_property
     def _spool(self) -> "_Spool":

@@ -13,7 +13,6 @@ from orchestrator.data.image_cells import (
     asks_about_image,
     decoded,
     decoded_messages,
-    image_parts,
     is_folder_metadata,
     listed_values,
     messages_in,
@@ -21,7 +20,6 @@ from orchestrator.data.image_cells import (
 )
 from orchestrator.data.image_loading import ImageLoader
 from orchestrator.data.readers import ParsedRow, RowReader
-from orchestrator.data.row_images import convert_images
 from orchestrator.data.rows import (
     ABSENT,
     FileMessage,
@@ -34,7 +32,15 @@ from orchestrator.data.rows import (
 )
 from orchestrator.data.run_images import ImageRules, UsualColumns, current_images, source_folder
 from orchestrator.images.files import ImageError
-from orchestrator.images.values import image_source, is_path, is_url, looks_like_image, unwrapped
+from orchestrator.images.nested import convert_images
+from orchestrator.images.values import (
+    image_parts,
+    image_source,
+    is_path,
+    is_url,
+    looks_like_image,
+    unwrapped,
+)
 from orchestrator.records import Image
 
 REFERENCE = "\0image"

@@ -30,7 +30,7 @@ class RowMapper(ExitStack):
         """The columns that the function has added or changed in any row."""
         self._function, self._nulls = load_function(import_path), dict.fromkeys(columns)
         images = current_images()
-        self._folders, self._gives_pictures = images.folders_of(source), images.rules.shows_images
+        self._folders, self._gives_pil_images = images.folders_of(source), images.rules.shows_images
         self._takes_index = _takes_index(self._function)
         self._async: tuple[ThreadPoolExecutor, asyncio.Runner] | None = None
 
@@ -42,8 +42,8 @@ class RowMapper(ExitStack):
         """Takes a row as JSON and returns it as JSON, or None if it is dropped."""
         beat()
         row = Row(self._nulls | parse_row(text))
-        if self._gives_pictures and '"bytes"' in text:
-            row.update({name: self._with_pictures(value) for name, value in row.items()})
+        if self._gives_pil_images and '"bytes"' in text:
+            row.update({name: self._with_pil_images(value) for name, value in row.items()})
         try:
             result = self._function(row, index) if self._takes_index else self._function(row)
             if inspect.isawaitable(result):
@@ -67,10 +67,10 @@ class RowMapper(ExitStack):
         self.written.update(key for key in after if after[key] != before.get(key, ABSENT))
         return mapped
 
-    def _with_pictures(self, value: Any) -> Any:
+    def _with_pil_images(self, value: Any) -> Any:
         """Decodes what `datasets` would. A faulty image is reported if the function keeps it."""
         if isinstance(value, list):
-            return list(map(self._with_pictures, value))
+            return list(map(self._with_pil_images, value))
         if not isinstance(value, dict) or value.keys() != {"bytes", "path"}:
             return value
         try:
@@ -78,9 +78,9 @@ class RowMapper(ExitStack):
             image = source if isinstance(source, Image) else read_once(source)
         except InputError:
             return value
-        from orchestrator.images.lazy_picture import StoredPicture
+        from orchestrator.images.pil import StoredImage
 
-        picture = StoredPicture.of(image)
+        picture = StoredImage.of(image)
         picture.stored = value
         return picture
 

@@ -32,7 +32,7 @@ from orchestrator.data.prompts import (
     prompt_messages,
 )
 from orchestrator.data.row_dataset import RowKind
-from orchestrator.data.row_images import place_images, row_images
+from orchestrator.data.row_images import row_images, with_row_images
 from orchestrator.data.rows import Row, list_columns
 from orchestrator.records import Message, Task
 
@@ -99,9 +99,11 @@ def read_pair(task: Task) -> Pair:
         stored, images = _stored(task, row, columns), row_images(row)
         given, is_filled = stored_tools(row), is_null_filled(stored.chosen)
         tools = [] if given is None else read_tools(given, is_filled)
-        chosen = read_messages(place_images(stored.chosen, images, columns[0]), tools, columns[0])
+        chosen = read_messages(
+            with_row_images(stored.chosen, images, columns[0]), tools, columns[0]
+        )
         rejected = read_messages(
-            place_images(stored.rejected, images, columns[1]), tools, columns[1]
+            with_row_images(stored.rejected, images, columns[1]), tools, columns[1]
         )
         options, margin = _template_kwargs(row), _margin(row)
     except MessageError as error:

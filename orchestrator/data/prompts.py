@@ -4,7 +4,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.data.messages import MessageError, read_messages
-from orchestrator.data.row_images import place_images, row_images
+from orchestrator.data.row_images import row_images, with_row_images
 from orchestrator.data.rows import (
     ABSENT,
     MalformedRowError,
@@ -148,13 +148,14 @@ def _as_messages(prompt: Any, task: Task, keep_roles: bool) -> list[Message]:
     if not images and (not prompt or (isinstance(prompt, str) and prompt.isspace())):
         raise RowError(task, "the prompt is empty; fill it in, or remove the row")
     if isinstance(prompt, str) or not prompt:
-        prompt = [{"role": "user", "content": prompt or ""}]
+        asked = [{"role": "user", "content": prompt or ""}]
         if not images:
-            return prompt  # type: ignore[no-any-return]
+            return asked
+        prompt = asked
     if not isinstance(prompt, list):
         raise RowError(task, "a prompt must be text or a list of messages")
     try:
-        return read_messages(place_images(prompt, images), keep_roles=keep_roles)
+        return read_messages(with_row_images(prompt, images), keep_roles=keep_roles)
     except MessageError as error:
         raise RowError(task, str(error)) from None
 

@@ -1,11 +1,10 @@
 """The images of a row that has been read: where it holds them, and where its messages show them."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from orchestrator.data.messages import MessageError
-from orchestrator.images.values import is_image_part, is_placeholder, unwrapped
+from orchestrator.images.values import is_image_part, is_placeholder, parts_of, unwrapped
 from orchestrator.records import Image
 from orchestrator.wording import counted
 
@@ -28,36 +27,22 @@ def row_images(row: Mapping[str, Any]) -> list[Image]:
     return found
 
 
-def convert_images(value: Any, convert: Callable[[Image], Any]) -> Any:
-    """Replaces each image in a row, or in a part of one. What has none is returned itself."""
-    if isinstance(value, Image):
-        return convert(value)
-    if not isinstance(value, dict | list):
-        return value
-    changed = value
-    for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-        if not isinstance(each, str) and (new := convert_images(each, convert)) is not each:
-            changed = copy.copy(value) if changed is value else changed
-            changed[key] = new
-    return changed
-
-
-def place_images(messages: Any, images: Sequence[Image], path: str = "messages") -> Any:
+def with_row_images(messages: Any, images: Sequence[Image], path: str = "messages") -> Any:
     """Puts a column's images into stored messages, for `read_messages`. They go where image parts
     have none, or else where the text has tags, or else before the first text of the user."""
     if not images or not isinstance(messages, list):
         return messages
-    parts = [part for message in messages for part in _parts(message)]
+    parts = [part for message in messages for part in parts_of(message)]
     if placeholders := list(filter(is_placeholder, parts)):
         _require_one_each(len(placeholders), "image part", images, path)
         waiting = iter(_in_order(placeholders, images, path))
-        return [_with_parts(each, _filled(_parts(each), waiting)) for each in messages]
-    texts = (_text(part) for each in messages if _may_have_tags(each) for part in _parts(each))
+        return [_with_parts(each, _filled(parts_of(each), waiting)) for each in messages]
+    texts = (_text(part) for each in messages if _may_have_tags(each) for part in parts_of(each))
     if tags := sum(text.count(IMAGE_TAG) for text in texts):
         _require_one_each(tags, f"`{IMAGE_TAG}` tag", images, path)
         waiting = iter(images)
         return [
-            _with_parts(each, _untagged(_parts(each), waiting)) if _may_have_tags(each) else each
+            _with_parts(each, _untagged(parts_of(each), waiting)) if _may_have_tags(each) else each
             for each in messages
         ]
     carried = [unwrapped(part) for part in parts if is_image_part(part)]
@@ -65,7 +50,7 @@ def place_images(messages: Any, images: Sequence[Image], path: str = "messages")
         return messages
     for number, message in enumerate(messages):
         if isinstance(message, dict) and message.get("role") == "user":
-            shown = _with_parts(message, [*map(_part, images), *_parts(message)])
+            shown = _with_parts(message, [*map(_part, images), *parts_of(message)])
             return [*messages[:number], shown, *messages[number + 1 :]]
     raise MessageError(path, "has no message of the user to show the row's images in; add one")
 
@@ -86,13 +71,8 @@ def _in_order(placeholders: list[Any], images: Sequence[Image], path: str) -> Se
     return [images[index] for index in indices]
 
 
-def _parts(message: Any) -> list[Any]:
-    content = message.get("content") if isinstance(message, dict) else None
-    return content if isinstance(content, list) else [] if content is None else [content]
-
-
 def _with_parts(message: Any, parts: list[Any]) -> Any:
-    return message if parts == _parts(message) else message | {"content": parts}
+    return message if parts == parts_of(message) else message | {"content": parts}
 
 
 def _part(image: Image) -> dict[str, Any]:

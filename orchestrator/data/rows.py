@@ -18,7 +18,6 @@ from typing import Any, Final, Self
 from uuid import UUID
 
 from orchestrator.images.files import ImageError
-from orchestrator.images.stored import stored_form
 from orchestrator.images.values import is_pil_image
 
 MAX_ROW_CHARACTERS = 16_000_000
@@ -340,6 +339,8 @@ def _to_json(value: Any, column: str, levels: int) -> str:
         case bytes() | os.PathLike():
             return _ENCODER.encode(value_to_text(value))
     if is_pil_image(value):
+        from orchestrator.images.pil import stored_form
+
         try:
             return _object_to_json(stored_form(value), column, levels)
         except ImageError as error:

@@ -14,7 +14,7 @@ from orchestrator.data.fingerprints import Fingerprint, conversation_fingerprint
 from orchestrator.data.messages import MessageError, is_null_filled, read_messages, read_tools
 from orchestrator.data.prompts import NothingToLearnError, RowError, prompt_messages
 from orchestrator.data.row_dataset import RowKind
-from orchestrator.data.row_images import place_images, row_images
+from orchestrator.data.row_images import row_images, with_row_images
 from orchestrator.data.rows import list_names
 from orchestrator.records import Message, Task
 
@@ -35,7 +35,7 @@ def sft_messages(task: Task, keep_roles: bool = False) -> list[Message]:
         given = stored_tools(task.row)
         tools = [] if given is None else read_tools(given, is_null_filled(stored))
         messages = read_messages(
-            place_images(stored, row_images(task.row), path), tools, path, keep_roles
+            with_row_images(stored, row_images(task.row), path), tools, path, keep_roles
         )
     except MessageError as error:
         raise RowError(task, str(error)) from None

@@ -13,7 +13,7 @@ from orchestrator.data.sft import MAX_DEMONSTRATIONS
 from orchestrator.environments.base import Environment, task_stream
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.heartbeat import beat
-from orchestrator.images.for_users import with_data_urls
+from orchestrator.images.nested import with_data_urls
 from orchestrator.records import Task
 from orchestrator.seeding import derive_seed
 from orchestrator.text_files import write_new_file

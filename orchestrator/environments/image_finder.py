@@ -6,13 +6,12 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass, replace
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from orchestrator.data.messages import MEDIA_PARTS
 from orchestrator.errors import RunError, missing_extra
-from orchestrator.images.files import ImageError, file_content
+from orchestrator.images.files import ImageError, file_content, has_pillow
 from orchestrator.images.formats import SUFFIX, media_type_of
 from orchestrator.images.messages import Piece
 from orchestrator.images.values import image_from, is_image_part, is_pil_image
@@ -43,11 +42,6 @@ class MediaError(RunError):
     @classmethod
     def of_image(cls) -> "MediaError":
         return cls(f"the environment or a tool gave the model an image, but {_why_unseen()}")
-
-
-@cache
-def has_pillow() -> bool:
-    return find_spec("PIL") is not None
 
 
 def _why_unseen() -> str:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
 from orchestrator.data.messages import has_parts, read_messages
-from orchestrator.data.row_images import place_images
+from orchestrator.data.row_images import with_row_images
 from orchestrator.environments.base import StepResult
 from orchestrator.environments.image_finder import ImageFinder, MediaError, stands_for_image
 from orchestrator.errors import InputError, RunError, did_you_mean
 from orchestrator.images.messages import Piece, pieces_of, with_pieces
-from orchestrator.images.values import is_placeholder
+from orchestrator.images.values import is_placeholder, parts_of
 from orchestrator.plain_data import to_plain_data, to_text
 from orchestrator.records import Grade, Image, Message
 
@@ -32,7 +32,7 @@ def as_prompt(value: Any, row_images: Sequence[Image] = ()) -> list[Message]:
         if isinstance(part, Mapping) and part.get("role") in ROLES and not _is_message(part):
             raise InputError(f"`prepare` returned a message without `content`: {part!r:.80}")
     if row_images and any(map(_has_placeholder, parts)):
-        value = place_images(list(parts), row_images)
+        value = with_row_images(list(parts), row_images)
     if not (messages := as_messages(value, [Path()])):
         raise InputError("`prepare` returned no prompt")
     return messages
@@ -43,8 +43,7 @@ def _holds_function(value: Any) -> bool:
 
 
 def _has_placeholder(message: Any) -> bool:
-    content = message.get("content") if _is_message(message) else None
-    return isinstance(content, list) and any(map(is_placeholder, content))
+    return _is_message(message) and any(map(is_placeholder, parts_of(message)))
 
 
 def as_messages(value: Any, folders: Sequence[Path] = ()) -> list[Message]:

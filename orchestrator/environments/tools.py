@@ -22,8 +22,8 @@ from orchestrator.environments.observations import result_pieces
 from orchestrator.errors import InputError, RunError, describe_error, did_you_mean, user_traceback
 from orchestrator.graders.failures import http_status, is_network_error
 from orchestrator.graders.json_schema import JsonSchema
-from orchestrator.images.for_users import with_pictures
 from orchestrator.images.messages import Piece, with_pieces
+from orchestrator.images.nested import with_pil_images
 from orchestrator.records import Task, ToolCall
 from orchestrator.redaction import redact
 from orchestrator.runtime.user_calls import CallTimeoutError, FunctionCaller
@@ -73,7 +73,7 @@ class CallContext:
     sees_images: bool
 
     def row(self) -> Any:
-        return with_pictures(copy.deepcopy(self.task.row))
+        return with_pil_images(copy.deepcopy(self.task.row))
 
 
 ToolResult = tuple[ToolRun, list[Piece]]

@@ -13,7 +13,7 @@ from orchestrator.data.rows import ABSENT, SpelledFloat, column_value
 from orchestrator.errors import GraderError
 from orchestrator.graders.code.base import CodeProblem, FunctionGraderConfig
 from orchestrator.graders.gold import VERL_GOLD
-from orchestrator.images.for_users import images_within
+from orchestrator.images.nested import images_within
 from orchestrator.records import Task
 
 GOLD_NAME = re.compile(r"(?i)answer|gold|label|truth|solution|expected|correct")

@@ -11,8 +11,8 @@ from typing import Any, NoReturn, Self
 from orchestrator.data.rows import ABSENT, as_variable, column_value
 from orchestrator.errors import GraderError
 from orchestrator.graders.gold import VERL_GOLD
-from orchestrator.images.for_users import with_pictures
 from orchestrator.images.messages import images_in, text_without_images
+from orchestrator.images.nested import with_pil_images
 from orchestrator.records import Attempt, Grade, Message, Task, Turn
 from orchestrator.thinking import THINK_CLOSE, THINK_OPEN
 
@@ -111,7 +111,7 @@ class GroupMember:
         grade = attempt.grade or Grade(0.0)
         texts = attempt.completion, attempt.answer, attempt.thinking
         messages, turns = copy.deepcopy((attempt.messages, list(attempt.turns)))
-        episode = with_pictures(messages), turns, attempt.token_count
+        episode = with_pil_images(messages), turns, attempt.token_count
         return cls(*texts, *episode, grade.reward, dict(grade.components))
 
 

@@ -8,7 +8,7 @@ from orchestrator.config.graders import GraderConfig
 from orchestrator.data.rows import ABSENT, SpelledFloat, column_value, list_columns
 from orchestrator.errors import GraderError
 from orchestrator.graders.base import Grader
-from orchestrator.images.for_users import images_within
+from orchestrator.images.nested import images_within
 from orchestrator.records import Attempt, Task
 from orchestrator.wording import clipped
 

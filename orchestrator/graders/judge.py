@@ -24,8 +24,8 @@ from orchestrator.errors import (
 )
 from orchestrator.graders.base import Grader
 from orchestrator.graders.judge_images import JudgeImages, with_named_images
-from orchestrator.images.for_users import images_within
 from orchestrator.images.messages import images_in, with_pieces
+from orchestrator.images.nested import images_within
 from orchestrator.openai_api.extra_body import extra_body_issues
 from orchestrator.records import Attempt, Grade, Image, Message, Task
 from orchestrator.thinking import after_thinking

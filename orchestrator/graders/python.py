@@ -43,7 +43,7 @@ from orchestrator.graders.conventions import (
 )
 from orchestrator.graders.returned_scores import ScoreReader
 from orchestrator.heartbeat import beat
-from orchestrator.images.for_users import with_pictures
+from orchestrator.images.nested import with_pil_images
 from orchestrator.plain_data import to_plain_data
 from orchestrator.plugins import load_function
 from orchestrator.python_source import read_signature
@@ -258,7 +258,7 @@ class PythonGrader(Grader):
         found = {keyword: convention.look_up(keyword, task.row) for keyword in keywords}
         values = convention.values(task, attempt)
         values |= {keyword: value for keyword, value in found.items() if value is not ABSENT}
-        return dict(with_pictures(copy.deepcopy(self._accepted(values))))
+        return dict(with_pil_images(copy.deepcopy(self._accepted(values))))
 
     def _accepted(self, values: dict[str, Any]) -> dict[str, Any]:
         takes_any, named = self._parameters.takes_any, self._parameters.named

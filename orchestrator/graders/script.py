@@ -19,7 +19,7 @@ from orchestrator.errors import (
 from orchestrator.graders.code.base import SandboxedGrader
 from orchestrator.graders.code.extraction import extract_program
 from orchestrator.graders.code.suite import describe_exit
-from orchestrator.images.for_users import with_data_urls
+from orchestrator.images.nested import with_data_urls
 from orchestrator.records import Attempt, Grade, Task
 from orchestrator.sandbox.base import PYTHON, SandboxFileError, last_line
 

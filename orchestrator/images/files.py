@@ -5,6 +5,7 @@ import hashlib
 import os
 import stat
 from functools import lru_cache
+from importlib.util import find_spec
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, SupportsBytes
@@ -31,6 +32,10 @@ TOO_MANY_PIXELS = f"is too large, with over {MAX_PIXELS:,} pixels; scale it down
 
 class ImageError(InputError):
     """An image is missing, damaged or too large. The caller adds where it came from."""
+
+
+def has_pillow() -> bool:
+    return find_spec("PIL") is not None
 
 
 def read_image(source: "bytes | Path | PIL.Image.Image") -> Image:
@@ -82,16 +87,16 @@ def data_url(image: Image) -> str:
     picture = _open(data := file_content(image))
     is_plain = picture.mode in ("RGB", "L", "P") and not picture.has_transparency_data
     if is_plain and orientation(picture) == 1 and (bare := without_metadata(data)):
-        return f"data:{image.media_type};base64,{base64.b64encode(bare).decode()}"
-    return f"data:image/png;base64,{base64.b64encode(encode_png(picture)).decode()}"
+        return as_data_url(image.media_type, bare)
+    return as_data_url("image/png", encode_png(picture))
 
 
-def read_data_url(url: str) -> Image:
-    """Any other URL is refused, and never fetched."""
-    return read_image(data_url_content(url))
+def as_data_url(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 def data_url_content(url: str) -> bytes:
+    """Any other URL is refused, and never fetched."""
     header, _, payload = url.partition(",")
     if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
         raise ImageError("an image must be a `data:` URL in Base64, since rlrun fetches no URL")

@@ -1,6 +1,5 @@
 """Makes small copies of images for a browser, which hold nothing of the file but its pixels."""
 
-from importlib.util import find_spec
 from io import BytesIO
 from typing import NamedTuple
 
@@ -16,10 +15,6 @@ MOST_PNG_COLOURS = 4096
 class Thumbnail(NamedTuple):
     media_type: str
     content: bytes
-
-
-def can_make_thumbnails() -> bool:
-    return find_spec("PIL") is not None
 
 
 def thumbnail(image: Image, side: int = THUMBNAIL_SIDE) -> Thumbnail:

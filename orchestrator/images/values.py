@@ -37,6 +37,16 @@ def is_image_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS
 
 
+def parts_of(message: object) -> list[Any]:
+    """The content of a message as somebody wrote it, which may be a text or a single part."""
+    content = message.get("content") if isinstance(message, Mapping) else None
+    return content if isinstance(content, list) else [] if content is None else [content]
+
+
+def image_parts(message: object) -> list[dict[str, Any]]:
+    return list(filter(is_image_part, parts_of(message)))
+
+
 def is_placeholder(part: object) -> bool:
     """Whether it is an image part that leaves its image to a column, as in TRL."""
     return is_image_part(part) and unwrapped(part) is None

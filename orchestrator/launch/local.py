@@ -19,8 +19,8 @@ from orchestrator.stages.outputs import is_job_finished, record_job_finished
 from orchestrator.stages.resources import RunResources
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.validation import preflight
+from orchestrator.validation.image_rules import images_of_run
 from orchestrator.validation.preflight import check_on_login_node
-from orchestrator.validation.row_images import images_of_run
 from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)

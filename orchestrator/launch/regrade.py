@@ -35,7 +35,7 @@ from orchestrator.store.inputs import input_files
 from orchestrator.store.outputs import require_resolved, resolve_outputs, saved_outputs
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.validation.row_images import images_of_run
+from orchestrator.validation.image_rules import images_of_run
 from orchestrator.validation.runner import load_as
 
 log = logging.getLogger(__name__)

@@ -34,10 +34,10 @@ def is_classifier(config: Mapping[str, Any]) -> bool:
 
 def sees_images(config: Mapping[str, Any]) -> bool | None:
     """Whether rlrun can give the model images, or None if its config is not at hand."""
-    return why_blind(config) is None if config else None
+    return why_no_images(config) is None if config else None
 
 
-def why_blind(config: Mapping[str, Any]) -> str | None:
+def why_no_images(config: Mapping[str, Any]) -> str | None:
     """The end of a sentence about the model, or None if nothing in its config rules images out."""
     if config and not isinstance(config.get("vision_config"), Mapping):
         return "cannot read images, since it has no vision tower"

@@ -1,19 +1,18 @@
 """Writes the images of messages as OpenAI's API takes them."""
 
-import base64
 import math
 from collections.abc import Iterable
 from io import BytesIO
 from typing import Any
 
-from orchestrator.images.files import pixels
+from orchestrator.images.files import as_data_url, pixels
 from orchestrator.images.messages import Piece, pieces_of, with_content_parts, with_pieces
 from orchestrator.records import Image, Message
 from orchestrator.sized_cache import SizedCache
 
 LARGE_PHOTO_PIXELS = 1_000_000
 """A larger photo goes as JPEG, since providers would refuse the size of its PNG."""
-PHOTO_TYPES = ("image/jpeg", "image/mpo", "image/webp")
+PHOTO_TYPES = ("image/jpeg", "image/webp")
 JPEG_QUALITY = 95
 
 # A group's episodes, and each of their turns, send the same images.
@@ -64,6 +63,5 @@ def _data_url(image: Image, max_pixels: int | None) -> str:
         picture = picture.resize((width, height))
     is_large = picture.width * picture.height > LARGE_PHOTO_PIXELS
     kind = "jpeg" if is_large and image.media_type in PHOTO_TYPES else "png"
-    picture.info.clear()
     picture.save(content, kind, quality=JPEG_QUALITY)
-    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+    return as_data_url(f"image/{kind}", content.getvalue())

@@ -15,7 +15,7 @@ from orchestrator.data.messages import MessageError, read_messages
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import expected_wait
 from orchestrator.images.messages import with_pieces
-from orchestrator.images.values import is_image_part
+from orchestrator.images.values import image_parts
 from orchestrator.plain_data import JSON_DECODER, MAX_DEPTH, to_plain_data
 from orchestrator.records import Message
 from orchestrator.rollout.tool_calls.values import skip_space
@@ -147,8 +147,7 @@ def _without_images(message: Any) -> Any:
     """Only the replies of a saved rollout are used, so its images need not be at hand."""
     if not isinstance(message, dict) or message.get("role") == "assistant":
         return message
-    parts = content if isinstance(content := message.get("content"), list) else ()
-    has_images = message.get("images") or any(map(is_image_part, parts))
+    has_images = message.get("images") or image_parts(message)
     return with_pieces(message, ["[image]"]) if has_images else message
 
 

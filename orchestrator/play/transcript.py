@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
-from orchestrator.data.row_images import convert_images
+from orchestrator.images.nested import convert_images, with_image_paths
 from orchestrator.records import Grade, Image, Message, Rollout, Turn
 from orchestrator.reporting.transcripts import (
     NEW_CONVERSATION,
@@ -24,7 +24,6 @@ from orchestrator.rollout.chat_model import ChatRequest, Reply
 from orchestrator.rollout.seat import SeatName
 from orchestrator.rollout.sent_replies import message_key
 from orchestrator.store.files import fields_of
-from orchestrator.store.image_paths import with_image_paths
 from orchestrator.store.images import ImageFolder
 from orchestrator.store.results import Line
 

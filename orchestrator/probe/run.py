@@ -37,13 +37,13 @@ from orchestrator.stages.evaluate import open_runner
 from orchestrator.stages.grader_models import grader_models
 from orchestrator.stages.resources import RunResources
 from orchestrator.validation.held_out import samples_tasks
+from orchestrator.validation.image_rules import images_of_run
 from orchestrator.validation.preflight import (
     check_disk,
     check_hub_access,
     check_rewards,
     run_preflight,
 )
-from orchestrator.validation.row_images import images_of_run
 from orchestrator.validation.runner import plan_or_raise
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from orchestrator.config.seats import FixedSeat
 from orchestrator.data.prompts import render_template, row_template
 from orchestrator.errors import InputError, RunError, describe_error, user_traceback
 from orchestrator.graders.failures import is_outage
-from orchestrator.images.for_users import with_pictures
 from orchestrator.images.messages import pieces_of, with_pieces
+from orchestrator.images.nested import with_pil_images
 from orchestrator.inference.engine import ReplyError
 from orchestrator.plugins import load_function
 from orchestrator.records import Message, Segment, Task, Turn
@@ -148,13 +148,13 @@ class FunctionChatModel(TextChatModel):
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
         # NumPy accepts only 32-bit seeds.
         given = {"task": self.task.row, "seat": request.seat, "seed": request.sampling.seed % 2**32}
-        keywords = with_pictures(
+        keywords = with_pil_images(
             copy.deepcopy({name: given[name] for name in self.function.keywords})
         )
         caller, who = FunctionCaller(), f"the function that plays `{request.seat}`"
         try:
             async with caller.time_limit(self.timeout_s):
-                messages = with_pictures(copy.deepcopy(request.messages))
+                messages = with_pil_images(copy.deepcopy(request.messages))
                 said = await caller.call(self.function.function, messages, **keywords)
         except CallTimeoutError:
             cause = f"{who} took over its timeout_s ({self.timeout_s:g})"

@@ -4,12 +4,12 @@ import math
 import re
 import sys
 from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
 from typing import Any
 
 from orchestrator.config.settings import Settings
 from orchestrator.data.messages import whole_text
 from orchestrator.errors import RunError
+from orchestrator.images.files import has_pillow
 from orchestrator.images.messages import pieces_of, with_pieces
 from orchestrator.inference.engine import ContextLimitError, ReplyError, SamplingParams
 from orchestrator.inference.openai_kind import OpenAIEngineKind
@@ -53,7 +53,7 @@ class OpenAIChatModel:
     @property
     def sees_images(self) -> bool:
         """An endpoint does not say so until it is sent one."""
-        return self.client.sees_images is not False and find_spec("PIL") is not None
+        return self.client.sees_images is not False and has_pillow()
 
     async def check(self, sampling: SamplingParams = GREETING_SAMPLING) -> None:
         """Raises `InputError` unless the model answers a greeting under these settings."""

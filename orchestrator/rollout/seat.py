@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from orchestrator.environments.image_finder import MediaError, has_pillow
+from orchestrator.environments.image_finder import MediaError
 from orchestrator.errors import RunError
+from orchestrator.images.files import has_pillow
 from orchestrator.images.messages import pieces_of, with_pieces
 from orchestrator.records import IMAGE_MARK, Grade, Message, Turn, rounded_sum
 from orchestrator.redaction import redact_data

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
 from itertools import accumulate
 
 from orchestrator.errors import InputError, describe_error
+from orchestrator.images.files import has_pillow
 from orchestrator.images.messages import images_in
 from orchestrator.inference.engine import (
     ContextLimitError,
@@ -120,7 +120,7 @@ class TokenChatModel:
 
     @property
     def sees_images(self) -> bool:
-        return self.renderer.processor is not None and find_spec("PIL") is not None
+        return self.renderer.processor is not None and has_pillow()
 
     def count_tokens(self, request: ChatRequest) -> int:
         return self.start_conversation(sys.maxsize).count_tokens(request)
@@ -163,9 +163,8 @@ class TokenConversation:
         renderer, prompt = self._renderer, self._prompt(request, encode)
         if (room := self._max_tokens - len(prompt.tokens)) <= 0:
             raise ContextLimitError.within(self._max_tokens, len(prompt.tokens))
-        if (
-            highest := max(prompt.tokens.token_ids)
-        ) >= self._vocabulary_size:  # it would fail the whole batch
+        highest = max(prompt.tokens.token_ids)
+        if highest >= self._vocabulary_size:  # it would fail the whole batch
             raise ReplyError(f"the tokenizer gives id {highest}, which the model lacks")
         params = replace(
             request.sampling,

@@ -310,11 +310,11 @@ class DistillStage(RlStage):
     ) -> AsyncIterator[Issue]:
         if not context.trains or not isinstance(self.teacher, ServerTeacherConfig):
             return
-        from orchestrator.algorithms.distillation import SERVER_IS_BLIND
+        from orchestrator.algorithms.distillation import SERVER_TAKES_NO_IMAGES
 
         try:
             if resources.prompt_image:
-                raise InputError(SERVER_IS_BLIND)
+                raise InputError(SERVER_TAKES_NO_IMAGES)
             server = self.teacher.connect(resources)
             name, length = await server.identify()
             await server.check(length)

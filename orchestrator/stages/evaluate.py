@@ -12,14 +12,14 @@ from orchestrator.config.issues import Issue
 from orchestrator.config.settings import grader_weights, graders_of_set
 from orchestrator.data.fingerprints import content_id, hash_texts
 from orchestrator.data.prompts import prompt_messages
-from orchestrator.data.row_images import convert_images
 from orchestrator.data.tasks import SeedList, TaskList
 from orchestrator.errors import RunError, describe_error
 from orchestrator.graders.gold import shown_golds
 from orchestrator.images.messages import images_in
+from orchestrator.images.nested import images_within
 from orchestrator.planning.placement import samples_in_driver
 from orchestrator.planning.plan import Job
-from orchestrator.records import Group, Image, Rollout, TrainerState
+from orchestrator.records import Group, Rollout, TrainerState
 from orchestrator.reporting.best_checkpoint import log_collapse
 from orchestrator.reporting.evaluations import evaluation_record, evaluation_score
 from orchestrator.reporting.findings import TRUNCATED_RATE
@@ -162,10 +162,8 @@ def _image_hashes(tasks: TaskList) -> dict[str, str]:
     they may depend on its seed."""
     hashes = {}
     for task in tasks:
-        found: list[Image] = []
-        convert_images(task.row, found.append)
-        if found:
-            hashes[task.id] = f"{hash_texts(each.sha256 for each in found):016x}"
+        if found := [each.sha256 for each in images_within(task.row)]:
+            hashes[task.id] = f"{hash_texts(found):016x}"
     return hashes
 
 

@@ -45,6 +45,7 @@ from orchestrator.data.rows import find_column, row_to_json, without_labels
 from orchestrator.errors import InputError, RunError
 from orchestrator.heartbeat import beat
 from orchestrator.images.messages import images_in
+from orchestrator.images.nested import with_image_paths
 from orchestrator.records import Group, Image, Task, TrainerState
 from orchestrator.redaction import redact, redact_data
 from orchestrator.reporting.confidence_intervals import mean_interval
@@ -56,7 +57,6 @@ from orchestrator.store.image_paths import (
     images_beside,
     moved_rows,
     stored_relative_to,
-    with_image_paths,
 )
 from orchestrator.store.images import ImageFolder
 from orchestrator.store.layout import GENERATION_FILE, RUN_CONTENTS, step_name, superseded_path

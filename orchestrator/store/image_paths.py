@@ -7,39 +7,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from orchestrator.images.messages import with_content_parts
-from orchestrator.records import IMAGE_MARK, Image
+from orchestrator.images.nested import with_image_paths
+from orchestrator.records import Image
 from orchestrator.store.files import explaining_write_errors
 from orchestrator.store.images import FILE_NAME, ImageFolder
 from orchestrator.text_files import write_new_file
 
 
-def with_image_paths(value: Any, path_of: Callable[[Image], object]) -> Any:
-    """Replaces each image in a row or in messages. What has none is returned itself."""
-    if isinstance(value, Image):
-        return str(path_of(value))
-    if isinstance(value, list):
-        items = [each if type(each) is int else with_image_paths(each, path_of) for each in value]
-        return value if all(a is b for a, b in zip(items, value, strict=True)) else items
-    if not isinstance(value, dict):
-        return value
-    if _has_marks(value):
-        return with_content_parts(value, lambda i: {"type": "image", "path": str(path_of(i))})
-    new = {key: with_image_paths(each, path_of) for key, each in value.items()}
-    return value if all(new[key] is value[key] for key in value) else new
-
-
 def rollout_with_paths(rollout: dict[str, Any]) -> dict[str, Any]:
     """For a rollout that was read from a run folder, whose images are files there."""
     return rollout | {"messages": with_image_paths(rollout["messages"], lambda each: each.source)}
-
-
-def _has_marks(message: dict[str, Any]) -> bool:
-    """A row's message may also list its images beside a text without marks, as Ollama's do."""
-    images, content = message.get("images"), message.get("content")
-    if not (images and isinstance(images, list) and isinstance(content, str)):
-        return False
-    return isinstance(images[0], Image) and content.count(IMAGE_MARK) == len(images)
 
 
 def stored_relative_to(rows_folder: Path, images: ImageFolder) -> Callable[[Image], str]:

@@ -3,12 +3,11 @@
 import threading
 from collections.abc import Iterable
 
-from orchestrator.images.files import ImageError
+from orchestrator.images.files import ImageError, has_pillow
 from orchestrator.images.thumbnails import (
     LARGE_SIDE,
     THUMBNAIL_SIDE,
     Thumbnail,
-    can_make_thumbnails,
     thumbnail,
 )
 from orchestrator.records import Image
@@ -37,7 +36,7 @@ class LinkedPictures:
     def show(self, image: Image) -> Picture:
         if not (self._served.contains(file := self.folder.path(image)) and file.is_file()):
             return Picture(image, problem=UNREADABLE)
-        if not can_make_thumbnails():
+        if not has_pillow():
             return Picture(image, problem=NEEDS_PILLOW)
         source, link = (url(page, self._run, file=file.name) for page in ("thumbnail", "image"))
         return Picture(image, source, link)
@@ -56,7 +55,7 @@ class Thumbnails:
         image = folder.named(request.text("file")) if request.name in listing.runs else None
         if image is None:
             raise NotFoundError("there is no such image")
-        if not can_make_thumbnails():
+        if not has_pillow():
             raise NotFoundError(NEEDS_PILLOW)
         side = LARGE_SIDE if is_large else THUMBNAIL_SIDE
 

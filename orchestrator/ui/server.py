@@ -95,9 +95,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = response.content or response.text.encode(errors="backslashreplace")
         charset = "" if response.content else "; charset=utf-8"
         headers = HEADERS | {"Content-Type": response.media_type + charset}
-        if len(response.text) > COMPRESSED_BYTES and "gzip" in self.headers.get(
-            "Accept-Encoding", ""
-        ):
+        takes_gzip = "gzip" in self.headers.get("Accept-Encoding", "")
+        if takes_gzip and len(response.text) > COMPRESSED_BYTES:
             body, headers["Content-Encoding"] = gzip.compress(body, 1), "gzip"  # for a tunnel
         if response.etag:
             headers["ETag"] = response.etag

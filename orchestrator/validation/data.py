@@ -35,7 +35,7 @@ from orchestrator.data.splits import BASE_MODEL, NOTHING_TO_HOLD_OUT, split_rows
 from orchestrator.environments.history import SplitHistory
 from orchestrator.errors import InputError, describe_error
 from orchestrator.planning.images import Size, costlier
-from orchestrator.validation.row_images import image_rules
+from orchestrator.validation.image_rules import image_rules
 from orchestrator.validation.row_issues import (
     RowUsage,
     ScannedRows,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.issues import Issue
 from orchestrator.errors import InputError, require_extra
-from orchestrator.models.support import sees_images, why_blind
+from orchestrator.models.support import sees_images, why_no_images
 from orchestrator.planning.images import ImageEstimate
 from orchestrator.validation.context import RunContext
 from orchestrator.validation.model import BASE, MAX_PIXELS, MAX_PROMPT, MAX_TOTAL
@@ -15,7 +15,7 @@ TRAIN_VISION = "model.train_vision"
 
 @requires(Access.FILES)
 def check_model_sees(context: CheckContext) -> Iterator[Issue]:
-    settings, reason = context.settings, why_blind(context.model_json)
+    settings, reason = context.settings, why_no_images(context.model_json)
     keys = {MAX_PIXELS: settings.model.max_pixels, TRAIN_VISION: settings.model.train_vision}
     for key in (key for key, is_set in keys.items() if is_set and reason):
         message = f"is for a model that sees, and {BASE} {reason}; remove it"
@@ -40,7 +40,7 @@ def check_rows_are_seen(run: RunContext) -> Iterator[Issue]:
     """Preflight does this for the rows that are not known yet."""
     for context in run.stages:
         for key, row in run.data.stages[context.stage.name].rows_with_images.items():
-            if reason := why_blind(context.model_json):
+            if reason := why_no_images(context.model_json):
                 message = f"{row} has an image, and {BASE} {reason}; name a model that sees"
                 yield context.stage.located(context.error(key, message, BASE))
             try:

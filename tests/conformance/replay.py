@@ -74,7 +74,7 @@ class Pupil:
         self.heard, self.said = [], []
 
     async def sample(self, prompt, params, *_):
-        self.heard.append(list(prompt.text_token_ids("the pupil")))
+        self.heard.append(list(prompt.token_ids))
         reply = self._exchanges[min(len(self.said), len(self._exchanges) - 1)].reply
         stops = (end for end in range(1, len(reply) + 1) if self._stops(reply[:end], params))
         end = next(stops, None)

@@ -24,7 +24,7 @@ from orchestrator.errors import InputError
 from orchestrator.images.files import file_content, pixels
 from orchestrator.images.messages import pieces_of
 from orchestrator.validation.data import read_run_data
-from orchestrator.validation.row_images import image_rules
+from orchestrator.validation.image_rules import image_rules
 
 PIL = pytest.importorskip("PIL.Image")
 

@@ -15,8 +15,8 @@ from orchestrator.environments.observations import as_messages, as_prompt, resul
 from orchestrator.environments.tools import Toolbox
 from orchestrator.errors import InputError
 from orchestrator.images.files import read_image
-from orchestrator.images.for_users import with_pictures
 from orchestrator.images.messages import with_pieces
+from orchestrator.images.nested import with_pil_images
 from orchestrator.play.player import Player
 from orchestrator.records import IMAGE_MARK, Task, ToolCall
 from orchestrator.rollout.seat import Seat
@@ -148,8 +148,8 @@ def test_a_cut_and_a_join_keep_every_image():
 
 def test_a_rows_picture_that_is_passed_on_unread_is_the_same_file():
     image = read_image(png(7))
-    assert as_messages(with_pictures(image))[0]["images"] == [image]
-    (drawn := with_pictures(image)).putpixel((0, 0), (9, 0, 0))
+    assert as_messages(with_pil_images(image))[0]["images"] == [image]
+    (drawn := with_pil_images(image)).putpixel((0, 0), (9, 0, 0))
     assert seen(drawn) == [9]
 
 

@@ -9,7 +9,7 @@ import pytest
 from orchestrator.errors import InputError
 from orchestrator.gaming.golds import possible_golds
 from orchestrator.graders.judge_images import JudgeImages
-from orchestrator.images import lazy_picture
+from orchestrator.images import pil
 from orchestrator.images.files import read_image
 from orchestrator.records import IMAGE_MARK, Task
 from tests.loopback import Loopback, Reply
@@ -113,6 +113,9 @@ def text(prompts, completions, images, **_):
     return [red(first) + red(second) for first, second in images]
 def own(messages, task): return red(messages[1]["content"][0]["image"]) + red(task["images"][1])
 def group(rollouts, images): return [red(r.messages[1]["content"][0]["image"]) + red(images[1]) for r in rollouts]
+def listed(task):
+    return sum(each.getpixel((0, 0))[0] for each in task["prompt"][0]["images"])
+
 def blind(completions, **columns): return [columns["images"][0][0].width] * len(completions)
 """
 
@@ -130,8 +133,14 @@ def test_a_reward_function_gets_pil_images(play, function, name):
 
 
 def test_an_image_that_a_function_does_not_read_is_not_decoded(play, function, monkeypatch):
-    monkeypatch.setattr(lazy_picture, "pixels", None)
+    monkeypatch.setattr(pil, "pixels", None)
     assert rewards(play(function("blind"))) == [6, 6]
+
+
+def test_a_function_gets_a_row_whose_messages_list_their_images(play, function):
+    prompt = [{"role": "user", "content": "Which red?", "images": ["7.png", "8.png"]}]
+    played = play(function("listed"), prompt=prompt, images=False)
+    assert rewards(played) == [15, 15], played[0].grade
 
 
 def test_a_script_and_an_agent_get_data_urls(play, tmp_path):

@@ -20,7 +20,7 @@ class Engine:
 
     async def sample(self, prompt, params, affinity, cache, on_token, adapter):
         assert not self.is_sleeping
-        (slowness,) = prompt.text_token_ids("the stub")
+        (slowness,) = prompt.token_ids
         print("sampling", flush=True)
         while slowness == 98:
             self.error = "the engine is dead"

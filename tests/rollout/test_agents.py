@@ -34,7 +34,7 @@ class Saying:
         self.chat, self.replies, self.seconds, self.requests = chat, list(replies), seconds, []
 
     async def sample(self, prompt, params, *_):
-        prompt_ids = list(prompt.text_token_ids("this engine"))
+        prompt_ids = list(prompt.token_ids)
         self.requests.append((self.chat.decode(prompt_ids), params))
         await asyncio.sleep(self.seconds)
         reply = self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]

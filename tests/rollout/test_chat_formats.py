@@ -84,7 +84,7 @@ class Rambling:
         self.chat, self.texts, self.prompts = chat, list(texts), []
 
     async def sample(self, prompt, params, affinity="", cache=None, on_token=None):
-        self.prompts.append(self.chat.decode(list(prompt.text_token_ids("this engine"))))
+        self.prompts.append(self.chat.decode(list(prompt.token_ids)))
         ids = []
         for token in self.chat.encode(self.texts.pop(0) + " and on")[: params.max_new_tokens]:
             ids.append(token)

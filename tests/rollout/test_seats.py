@@ -32,7 +32,7 @@ class Engine:
         self.renderer, self.reply = renderer, reply
 
     async def sample(self, prompt, params, *_):
-        text = self.reply(self.renderer.decode(list(prompt.text_token_ids("this engine"))))
+        text = self.reply(self.renderer.decode(list(prompt.token_ids)))
         ids = [*self.renderer.encode(text), tiny.EOS]
         return Sample(ids, [-1.0] * len(ids), "stop", 0)
 

@@ -16,7 +16,7 @@ from orchestrator.environments.base import ChatEndpointInfo, Environment, Harnes
 from orchestrator.environments.observations import as_grade
 from orchestrator.environments.seats import as_seat_grades
 from orchestrator.errors import InputError, NoScoreError, OutageError
-from orchestrator.images.for_users import with_data_urls
+from orchestrator.images.nested import with_data_urls
 from orchestrator.records import Grade, Task
 from orchestrator.redaction import redact
 from orchestrator.runtime.child_processes import describe_exit, variables_without_secrets

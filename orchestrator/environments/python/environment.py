@@ -32,8 +32,8 @@ from orchestrator.errors import (
     indented,
     user_traceback,
 )
-from orchestrator.images.for_users import with_pictures
 from orchestrator.images.messages import images_in
+from orchestrator.images.nested import with_pil_images
 from orchestrator.plugins import load_function
 from orchestrator.records import Grade, Message, Task, Turn
 from orchestrator.runtime.user_calls import StatefulCaller
@@ -72,7 +72,7 @@ class EpisodeFactory:
     def __call__(self, row: dict[str, Any], seed: int) -> Any:
         given = {"task": row, "seed": seed}
         keywords = {name: given[name] for name in self._wanted} | dict(self._options)
-        return self._factory(**with_pictures(copy.deepcopy(keywords)))
+        return self._factory(**with_pil_images(copy.deepcopy(keywords)))
 
 
 class PythonEnvironment(Environment):
@@ -156,7 +156,7 @@ class _UserEpisode:
     async def call(self, method: str, *arguments: Any) -> Any:
         if not self.has(method):
             raise InputError(f"the factory's {type(self.value).__name__} has no method `{method}`")
-        given = map(with_pictures, copy.deepcopy(arguments))
+        given = map(with_pil_images, copy.deepcopy(arguments))
         return await self.caller.call(getattr(self.value, method), *given)
 
     async def close(self) -> None:

@@ -21,10 +21,8 @@ def score_tokens(
     own = logprobs.gather(-1, tokens[:, None]).squeeze(-1)
     allowed = logprobs.shape[-1]
     if banned_ids is not None:
-        logprobs, allowed = (
-            logprobs.index_fill(-1, banned_ids, -math.inf),
-            allowed - len(banned_ids),
-        )
+        logprobs = logprobs.index_fill(-1, banned_ids, -math.inf)
+        allowed -= len(banned_ids)
     best, ids = logprobs.topk(min(alternatives, allowed))
     others = (
         tuple(zip(*row, strict=True)) for row in zip(ids.tolist(), best.tolist(), strict=True)

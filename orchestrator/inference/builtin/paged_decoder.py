@@ -166,9 +166,8 @@ class PagedDecoder:
             return tree_attention(queries, keys[seen], values[seen], blocks)
 
         inputs, images = on_device(plain_ids(ids)), place_images(self._model, ids)
-        return self._prefilling(inputs, on_device(positions), attend, images=images)[
-            on_device(ends)
-        ]
+        hidden = self._prefilling(inputs, on_device(positions), attend, images=images)
+        return hidden[on_device(ends)]
 
     def _store(
         self, layer: int, slots: Tensor, keys: Tensor, values: Tensor

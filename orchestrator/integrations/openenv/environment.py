@@ -7,9 +7,10 @@ from typing import Any
 
 from orchestrator.config.environment import RemoteConfig
 from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
-from orchestrator.environments.image_finder import ImageFinder, has_pillow
+from orchestrator.environments.image_finder import ImageFinder
 from orchestrator.environments.tools import MAX_CALLS, TOO_MANY_CALLS, BadCallError
 from orchestrator.errors import InputError
+from orchestrator.images.files import has_pillow
 from orchestrator.images.messages import with_pieces
 from orchestrator.integrations.openenv.actions import (
     ACT,

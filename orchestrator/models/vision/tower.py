@@ -18,6 +18,7 @@ from orchestrator.heartbeat import beat
 from orchestrator.models.device import upload
 from orchestrator.models.families import VISION_FAMILIES
 from orchestrator.models.source import ModelSource
+from orchestrator.models.support import why_no_images
 from orchestrator.models.text_model import Model, is_multimodal, tower_modules, unwrap_peft
 from orchestrator.models.vision.processor import Processor, load_processor
 from orchestrator.models.vision.processor_settings import read_settings
@@ -68,20 +69,17 @@ def processor_of(model: Model) -> Processor | None:
 def require_processor(model: Model) -> Processor:
     if processor := processor_of(model):
         return processor
-    raise InputError(f"an input contains an image, but {_why_blind(unwrap_peft(model))}")
+    raise InputError(f"an input contains an image, but {_why_no_images(unwrap_peft(model))}")
 
 
 def _is_known(base: Any) -> bool:
     return base.config.model_type in VISION_FAMILIES
 
 
-def _why_blind(base: Any) -> str:
-    start = f"this `{base.config.model_type}` model cannot read images"
-    if not is_multimodal(base):
-        return f"{start}, since it has no vision tower"
-    if not _is_known(base):
-        return f"{start} in rlrun, which knows the towers of {', '.join(sorted(VISION_FAMILIES))}"
-    return f"{start}, since its checkpoint has no image processor"
+def _why_no_images(base: Any) -> str:
+    lacks_processor = "cannot read images, since its checkpoint has no image processor"
+    reason = why_no_images(base.config.to_dict()) or lacks_processor
+    return f"this `{base.config.model_type}` model {reason}"
 
 
 def encode_image(model: Model, image: Image) -> Tensor:
@@ -117,7 +115,7 @@ def unfreeze_tower(model: Model) -> None:
     """With an adapter, that is its part in the tower."""
     base = unwrap_peft(model)
     if not _is_known(base):
-        raise InputError(f"model.train_vision: {_why_blind(base)}")
+        raise InputError(f"model.train_vision: {_why_no_images(base)}")
     modules = tower_modules(model)
     if isinstance(model, PeftModel):
         modules = {name: each for name, each in modules.items() if ".lora_" in name}

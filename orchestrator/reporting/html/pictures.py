@@ -1,12 +1,11 @@
 """How a page shows images. A report embeds each thumbnail once, and `rlrun ui` links to them."""
 
-from base64 import b64encode
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from orchestrator.images.files import ImageError
-from orchestrator.images.thumbnails import THUMBNAIL_SIDE, can_make_thumbnails, thumbnail
+from orchestrator.images.files import ImageError, as_data_url, has_pillow
+from orchestrator.images.thumbnails import THUMBNAIL_SIDE, thumbnail
 from orchestrator.records import Image
 from orchestrator.reporting.rollouts import image_label
 
@@ -83,7 +82,7 @@ class EmbeddedPictures:
         return Picture(image, self._urls[image] if is_first else "")
 
     def _url(self, image: Image) -> str | None:
-        if not can_make_thumbnails():
+        if not has_pillow():
             self._problems[image] = f"{NEEDS_PILLOW}, and run `rlrun report`"
             return None
         try:
@@ -91,4 +90,4 @@ class EmbeddedPictures:
         except ImageError:
             self._problems[image] = UNREADABLE
             return None
-        return f"data:{media_type};base64,{b64encode(content).decode()}"
+        return as_data_url(media_type, content)

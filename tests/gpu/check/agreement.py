@@ -129,7 +129,7 @@ def _plain_update(model, data):
     totals = [torch.zeros_like(weight, dtype=torch.float32) for weight in weights.values()]
     for datum in data:
         (segment,) = datum.segments
-        ids = (part.text_token_ids("the check") for part in (segment.prompt, segment.response))
+        ids = (part.token_ids for part in (segment.prompt, segment.response))
         own, _ = plain_logprobs(model, *ids, TEMPERATURE)
         loss = -datum.fields["advantages"] * own.mean() / len(data)
         for total, part in zip(totals, torch.autograd.grad(loss, [*weights.values()]), strict=True):

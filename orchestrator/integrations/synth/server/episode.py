@@ -10,8 +10,8 @@ from typing import Any
 from orchestrator.environments.base import InitialObservation, Session, StepResult
 from orchestrator.errors import describe_error
 from orchestrator.images.files import data_url
-from orchestrator.images.for_users import with_data_urls
 from orchestrator.images.messages import images_in, text_without_images
+from orchestrator.images.nested import with_data_urls
 from orchestrator.inference.engine import ContextLimitError
 from orchestrator.integrations.games.base import Game
 from orchestrator.integrations.synth.protocol import (

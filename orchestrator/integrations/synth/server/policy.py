@@ -9,7 +9,7 @@ from orchestrator.config.section import TopP, Url
 from orchestrator.data.messages import MessageError, read_messages
 from orchestrator.environments.image_finder import ImageFinder
 from orchestrator.errors import RunError
-from orchestrator.images.for_users import with_data_urls
+from orchestrator.images.nested import with_data_urls
 from orchestrator.inference.engine import ContextLimitError, ReplyError, SamplingParams
 from orchestrator.integrations.synth.protocol import REPLY_TOOL, Call, WholeReply
 from orchestrator.integrations.synth.server.environment import INTERACT

@@ -1,6 +1,5 @@
 """What the worker needs of a package, whichever convention it follows."""
 
-import base64
 import hashlib
 import json
 from abc import ABC, abstractmethod
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.environments.base import ChatEndpointInfo
 from orchestrator.errors import InputError, describe_error
-from orchestrator.images.files import encode_png
+from orchestrator.images.files import as_data_url, encode_png
 from orchestrator.images.formats import media_type_of
 from orchestrator.images.values import is_pil_image
 from orchestrator.records import Grade
@@ -105,4 +104,4 @@ def image_url(value: Any) -> str | None:
     data = encode_png(value) if is_pil_image(value) else value
     if not isinstance(data, bytes) or not (media_type := media_type_of(data)):
         return None
-    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+    return as_data_url(media_type, data)

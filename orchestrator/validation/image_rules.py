@@ -5,7 +5,7 @@ from pathlib import Path
 from orchestrator.config.run import Config
 from orchestrator.config.settings import Settings
 from orchestrator.data.run_images import ImageRules, RunImages, UsualColumns, saved_image_files
-from orchestrator.models.support import why_blind
+from orchestrator.models.support import sees_images
 from orchestrator.store.layout import IMAGES_FOLDER, run_that_saved
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.validation.model import read_other_json
@@ -34,8 +34,8 @@ def _sees(settings: Settings) -> bool | None:
     """An endpoint is taken to see, until it refuses an image."""
     if settings.topology.is_remote:
         return True
-    values = read_other_json(settings.model.base, settings.model.revision, may_download=False)
-    return not why_blind(values) if values else None
+    model = settings.model
+    return sees_images(read_other_json(model.base, model.revision, may_download=False))
 
 
 def _began_without_images(run: Path, follows: bool = True) -> bool:
