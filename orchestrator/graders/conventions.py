@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 from orchestrator.data.rows import ABSENT, as_variable, column_value
 from orchestrator.errors import GraderError
 from orchestrator.graders.gold import VERL_GOLD
-from orchestrator.images.messages import images_in, text_without_images
+from orchestrator.images.messages import images_in, text_without_images, with_text_part
 from orchestrator.images.nested import with_pil_images
 from orchestrator.records import Attempt, Grade, Message, Task, Turn
 from orchestrator.thinking import THINK_CLOSE, THINK_OPEN
@@ -133,10 +133,6 @@ def _plain(text: str, attempt: Attempt) -> str:
     return text
 
 
-def _with_text_part(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
-
-
 def _trl_values(_: Task, attempt: Attempt) -> dict[str, Any]:
     start, ids = attempt.prompt_length, attempt.token_ids
     prompt = attempt.messages[:start]
@@ -151,7 +147,7 @@ def _trl_values(_: Task, attempt: Attempt) -> dict[str, Any]:
         replies.append({"role": "assistant", "content": _plain(attempt.completion, attempt)})
     text = text_without_images(prompt[-1]) if prompt else ""
     if images_in(prompt):  # TRL then gives every message of the prompt a list of parts
-        prompt = [each if each.get("images") else _with_text_part(each) for each in prompt]
+        prompt = [each if each.get("images") else with_text_part(each) for each in prompt]
     return {
         "prompts": prompt if attempt.is_conversational else text,
         "completions": replies

@@ -36,8 +36,22 @@ def text_without_images(message: Message) -> str:
     return "".join(each for each in pieces_of(message) if isinstance(each, str))
 
 
+def with_text_cut(message: Message, max_characters: int | None) -> Message:
+    """Every image stays. One that came after the cut follows what is left of the text."""
+    kept = message["content"][:max_characters]
+    cut_off = len(images) - kept.count(IMAGE_MARK) if (images := message.get("images")) else 0
+    return message | {"content": kept + IMAGE_MARK * cut_off}
+
+
 def images_in(messages: Iterable[Message]) -> list[Image]:
     return [image for message in messages for image in message.get("images", ())]
+
+
+def with_text_part(message: Message) -> Message:
+    """A content that is text becomes a list with one part."""
+    if not isinstance(text := message.get("content"), str):
+        return message
+    return message | {"content": [{"type": "text", "text": text}]}
 
 
 def with_content_parts(message: Message, image_part: Callable[[Image], Any]) -> Message:

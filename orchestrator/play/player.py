@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator.data.messages import whole_text
 from orchestrator.errors import closest_match
+from orchestrator.images.messages import with_text_cut
 from orchestrator.inference.engine import ContextLimitError
 from orchestrator.play.replies import Replies
 from orchestrator.play.transcript import Transcript
@@ -45,7 +46,7 @@ class Player(TextChatModel):
 
     def prepare_observation(self, message: Message, max_tokens: int | None) -> Message:
         limit = None if max_tokens is None else CHARACTERS_PER_TOKEN * max_tokens
-        return message | {"content": message["content"][:limit]}
+        return with_text_cut(message, limit)
 
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
         self._transcript.show_request(request)

@@ -103,7 +103,8 @@ class Conversation(Protocol):
         called with successive pieces of the reply's `content`."""
 
     def prepare_observation(self, message: Message, max_tokens: int | None) -> Message:
-        """Returns an environment's message as the model may see it, cut to `max_tokens`."""
+        """Returns an environment's message as the model may see it, with its text cut to
+        `max_tokens`. Every image stays."""
 
 
 class ChatModel(Protocol):

@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
+from orchestrator.images.messages import with_text_part
 from orchestrator.records import Message, ToolCall
 from orchestrator.rollout.chat_format import ChatFormat, ThinkingFormat, ThinkingKey
 from orchestrator.rollout.template_messages import (
-    with_content_parts,
     with_system_message,
     with_thinking_at,
 )
@@ -133,7 +133,7 @@ class _Probes:
         if self.needs_system:
             messages = with_system_message(messages)
         if self.needs_parts:
-            messages = [with_content_parts(each) for each in messages]
+            messages = [with_text_part(each) for each in messages]
         for form in (messages, [_with_arguments_as_text(each) for each in messages]):
             try:
                 return self._render(form, tools, is_prompt)

@@ -11,10 +11,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.errors import InputError
-from orchestrator.images.messages import pieces_of
+from orchestrator.images.messages import pieces_of, with_text_part
 from orchestrator.records import Image, ImageSpan, Message
 from orchestrator.rollout.format_probes import ASKING, CALL, TOOL, calling
-from orchestrator.rollout.template_messages import with_content_parts
 from orchestrator.rollout.tool_calls.support import Render
 
 if TYPE_CHECKING:
@@ -81,7 +80,7 @@ class ImageText:
 
     def _for_template(self, message: Message, hashes: list[str]) -> Message:
         """Gives the template content parts, or else writes the image's tokens for it."""
-        given = with_content_parts(message).get("content") or ()
+        given = with_text_part(message).get("content") or ()
         found = [name for part in given for name in _INLINE.findall(part.get("text", ""))]
         if not found:
             return message
@@ -96,7 +95,7 @@ class ImageText:
             ]
             return message | {"content": parts}
         written = message | {"content": _INLINE.sub(lambda _: self._as_text, text)}
-        return written if isinstance(message["content"], str) else with_content_parts(written)
+        return written if isinstance(message["content"], str) else with_text_part(written)
 
     def _shows_image_parts(self, role: str) -> bool:
         if role not in self._takes_parts:

@@ -10,7 +10,7 @@ from orchestrator.config.settings import Settings
 from orchestrator.data.messages import whole_text
 from orchestrator.errors import RunError
 from orchestrator.images.files import has_pillow
-from orchestrator.images.messages import pieces_of, with_pieces
+from orchestrator.images.messages import pieces_of, with_pieces, with_text_cut
 from orchestrator.inference.engine import ContextLimitError, ReplyError, SamplingParams
 from orchestrator.inference.openai_kind import OpenAIEngineKind
 from orchestrator.openai_api.client import GREETING, GREETING_TOKENS, EndpointError, OpenAIClient
@@ -120,7 +120,7 @@ class OpenAIConversation:
 
     def prepare_observation(self, message: Message, max_tokens: int | None) -> Message:
         limit = None if max_tokens is None else CHARACTERS_PER_TOKEN * max_tokens
-        return message | {"content": message["content"][:limit]}
+        return with_text_cut(message, limit)
 
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply:
         def read(body: Any) -> Reply:

@@ -8,7 +8,7 @@ from orchestrator.environments.image_finder import MediaError
 from orchestrator.errors import RunError
 from orchestrator.images.files import has_pillow
 from orchestrator.images.messages import pieces_of, with_pieces
-from orchestrator.records import IMAGE_MARK, Grade, Message, Turn, rounded_sum
+from orchestrator.records import Grade, Message, Turn, rounded_sum
 from orchestrator.redaction import redact_data
 from orchestrator.rollout.chat_model import ChatModel, Conversation, Reply
 from orchestrator.wording import counted
@@ -53,14 +53,9 @@ class Seat:
         return bool(self.turns) and self.turns[-1].has_unfinished_thinking
 
     def prepare_observation(self, message: Message) -> Message:
-        """The limit cuts only text. An image that comes after the cut follows what is left."""
-        shown = self.conversation.prepare_observation(
+        return self.conversation.prepare_observation(
             redact_data(message), self._max_observation_tokens
         )
-        if not (images := shown.get("images")):
-            return shown
-        cut_off = len(images) - shown["content"].count(IMAGE_MARK)
-        return shown | {"content": shown["content"] + IMAGE_MARK * cut_off}
 
     def begin(self, messages: list[Message], tools: list[dict[str, Any]]) -> None:
         self.messages += map(self._readable, redact_data(messages))

@@ -1,5 +1,6 @@
 """Rewrites messages in the shape that a chat template expects."""
 
+from orchestrator.images.messages import with_text_part
 from orchestrator.records import Message
 from orchestrator.rollout.chat_format import ChatFormat, ThinkingKey
 from orchestrator.thinking import THINK_CLOSE, THINK_OPEN, ReplyParts, split_thinking
@@ -50,7 +51,7 @@ def in_template_shape(messages: list[Message], chat_format: ChatFormat) -> list[
             else each
             for each in messages
         ]
-    return list(map(with_content_parts, messages)) if chat_format.needs_parts else messages
+    return list(map(with_text_part, messages)) if chat_format.needs_parts else messages
 
 
 def with_thinking_at(key: ThinkingKey, message: Message, thinking: str) -> Message:
@@ -61,12 +62,6 @@ def with_thinking_at(key: ThinkingKey, message: Message, thinking: str) -> Messa
         thought = {"type": "thinking", "thinking": thinking}
         return message | {"content": [thought, {"type": "text", "text": answer}]}
     return message | {key: thinking}
-
-
-def with_content_parts(message: Message) -> Message:
-    if not isinstance(text := message.get("content"), str):
-        return message
-    return message | {"content": [{"type": "text", "text": text}]}
 
 
 def with_system_message(messages: list[Message]) -> list[Message]:
