@@ -14,6 +14,7 @@ from orchestrator.models.source import ModelSource
 from orchestrator.models.text_model import Model
 from orchestrator.models.vision.tower import unfreeze_tower
 from orchestrator.planning.placement import samples_in_driver
+from orchestrator.planning.plan import Job
 from orchestrator.training.activation_checkpointing import enable_activation_checkpointing
 
 
@@ -23,7 +24,7 @@ class MetaModels:
     def __init__(self) -> None:
         self._built: dict[ModelSource, Model] = {}
 
-    def check(self, base: ModelSource, settings: Settings, trains: bool) -> None:
+    def check(self, base: ModelSource, settings: Settings, job: Job) -> None:
         """Raises `InputError` if a job could not sample from the model, or train it."""
         if base not in self._built:
             self._built[base] = load_meta_model(base)
@@ -32,7 +33,7 @@ class MetaModels:
                 "model.base: this adapter replaces its base's embeddings, so servers cannot load "
                 "it; first merge it into its base with a stage of kind `export`"
             )
-        if not trains:
+        if not job.trains:
             return
         model = copy.deepcopy(self._built[base])
         if settings.model.lora:
@@ -40,7 +41,8 @@ class MetaModels:
                 tokens = base.added_token_ids()
                 with torch.device("meta"):
                     add_lora(model, settings.model.lora, base.revision, seed=0, token_ids=tokens)
-            elif settings.model.train_vision:
+            elif settings.model.train_vision and not job.weights:
+                # The plan merges an earlier stage's adapter if it has no layers in the tower.
                 unfreeze_tower(model)
             _check_adapted_experts(settings, model)
         if settings.training.gradient_checkpointing:

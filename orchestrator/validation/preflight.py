@@ -241,7 +241,7 @@ async def check_model(preflight: Preflight) -> None:
         await _report(context_length_issues(context, resources.context_length), context)
         await _report(check_quantized_checkpoint(context), context)
         if job.trains or config.topology.engine_kind.runs_in_driver:
-            models.check(base, config, job.trains)
+            models.check(base, config, job)
 
 
 @requires(Access.USER_CODE)

@@ -56,3 +56,13 @@ def test_a_run_that_trains_its_tower_resumes_exactly(pictured, vision_model, fam
     assert all(each["logprob_gap_max"] < 1e-4 for each in whole.metrics)
     if family == "idefics3":
         assert not torch.equal(tower_of(whole.path / "model"), tower_of(vision_model(family)))
+
+
+def test_a_base_adapter_needs_layers_in_the_tower_unless_a_stage_merges_it(pictured, vision_model):
+    short = "model.lora={rank=2}", "training.steps=1", "evaluation.instances=2"
+    first = pictured.run(f"model.base='{vision_model('gemma3')}'", *short)
+    base = f"model.base='{first.path / 'model'}'"
+    refused = pictured.run(base, *short, "model.train_vision=true", expect=2)
+    assert "has no layers in the vision tower" in refused.result.output
+    stages = 'stages=[{kind="rl", name="a"}, {kind="rl", name="b", model.train_vision=true}]'
+    pictured.run(base, *short, stages)
