@@ -126,3 +126,12 @@ def test_gemmas_stored_pan_and_scan_acts_as_in_the_plain_processor(vision_model,
     for image in (tiny_vision.image(1, 16, 16), tiny_vision.image(1, 900, 300)):
         assert_prepares_as(processor, plain, image)
         assert processor.token_count(image) <= processor.settings.cost().tokens
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
+def test_the_image_processors_file_is_enough(vision_model, tmp_path, family):
+    folder = shutil.copytree(vision_model(family), tmp_path / "model")
+    whole, image = processor_of(vision_model(family)), tiny_vision.image(1)
+    (folder / "processor_config.json").unlink()
+    (folder / "preprocessor_config.json").write_text(json.dumps(whole.settings.image))
+    assert processor_of(folder).expansion_ids(image) == whole.expansion_ids(image)

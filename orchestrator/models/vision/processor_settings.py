@@ -6,6 +6,7 @@ its images as they were prepared in training."""
 import json
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
@@ -15,6 +16,11 @@ from orchestrator.errors import InputError
 IMAGE_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
 PROCESSOR_FILES = (IMAGE_FILE, PROCESSOR_FILE, "video_preprocessor_config.json")
 BUDGET_KEYS = ("size", "do_image_splitting", "min_pixels", "max_pixels")
+_TOKEN_COUNT_KEYS = {
+    "Idefics3ImageProcessor": "image_seq_len",
+    "SmolVLMImageProcessor": "image_seq_len",
+    "Gemma3ImageProcessor": "image_seq_length",
+}
 
 
 class ImageCost(NamedTuple):
@@ -123,7 +129,23 @@ def read_settings(find_file: Callable[[str], Path | None]) -> ProcessorSettings 
 
     own = read(PROCESSOR_FILE)
     image = own.get("image_processor") or read(IMAGE_FILE)
-    return ProcessorSettings(own, image) if image else None
+    if not image:
+        return None
+    settings = ProcessorSettings(own, image)
+    if (key := _TOKEN_COUNT_KEYS.get(settings.kind)) and key not in own:
+        count = _tokens_of_tower(read("config.json"))
+        return replace(settings, own={**own, key: count}) if count else settings
+    return settings
+
+
+def _tokens_of_tower(config: Mapping[str, Any]) -> int | None:
+    """For an image or a tile. A processor's default fits only the family's first model."""
+    with suppress(LookupError, TypeError, ValueError, ZeroDivisionError):
+        if "mm_tokens_per_image" in config:
+            return int(config["mm_tokens_per_image"])
+        tower = config["vision_config"]
+        return int((tower["image_size"] // tower["patch_size"] // config["scale_factor"]) ** 2)
+    return None
 
 
 class _Sizing(Protocol):
