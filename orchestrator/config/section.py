@@ -19,6 +19,7 @@ from pydantic import (
     field_validator,
 )
 
+from orchestrator.images.class_folders import has_class_folders
 from orchestrator.redaction import mark_secret
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -153,12 +154,12 @@ def is_saved_data_set(folder: Path) -> bool:
 
 
 def _rows_in_folder(value: object) -> object:
-    """An image folder stands for its file of rows, and a saved data set is read as a hub's is."""
+    """An image folder stands for its file of rows. Other data sets are read as the hub's are."""
     if not isinstance(value, str) or not value or "\0" in value:
         return value
     if not os.path.isdir(folder := resolve_path(value, value)):  # noqa: PTH112 (never raises)
         return value
-    if os.path.isfile(Path(folder, "state.json")):  # noqa: PTH113
+    if os.path.isfile(Path(folder, "state.json")) or has_class_folders(Path(folder)):  # noqa: PTH113
         return {"hub": folder, "split": "train"}
     listed = (f"{folder}/metadata.{suffix}" for suffix in ("jsonl", "csv", "parquet"))
     return next(filter(os.path.isfile, listed), value)
@@ -249,6 +250,18 @@ class HubData(Section):
 
     def __str__(self) -> str:
         return "/".join(filter(None, (self.hub, self.subset, self.split)))
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.hub).is_absolute()
+
+    @property
+    def has_class_folders(self) -> bool:
+        return self.is_folder and has_class_folders(Path(self.hub))
+
+    @property
+    def place(self) -> str:
+        return "in a data set's folder" if self.is_folder else "on the hub"
 
 
 DataSource = Annotated[

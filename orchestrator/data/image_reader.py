@@ -19,6 +19,7 @@ from orchestrator.data.image_cells import (
     place_of,
 )
 from orchestrator.data.image_loading import ImageLoader
+from orchestrator.data.image_record import source_folder
 from orchestrator.data.readers import ParsedRow, RowReader
 from orchestrator.data.rows import (
     ABSENT,
@@ -30,7 +31,7 @@ from orchestrator.data.rows import (
     list_columns,
     row_to_json,
 )
-from orchestrator.data.run_images import ImageRules, UsualColumns, current_images, source_folder
+from orchestrator.data.run_images import ImageRules, UsualColumns, current_images
 from orchestrator.images.files import ImageError
 from orchestrator.images.nested import convert_images
 from orchestrator.images.values import (

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import hashlib
 import io
+import json
 import logging
 import re
 import shutil
@@ -29,6 +30,7 @@ from orchestrator.data.rows import (
 )
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
+from orchestrator.images.class_folders import class_images
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +114,8 @@ class RowReader:
     def _read(self) -> Iterator[RawRow]:
         if isinstance(self.source, HubData):
             self.format = "arrow"
-            yield from read_hub(self.source)
+            read = _read_class_folders if self.source.has_class_folders else read_hub
+            yield from read(self.source)
             return
         if isinstance(self.source, ListedRows):
             self.format = "listed"
@@ -161,6 +164,15 @@ class RowReader:
                     "the file is damaged or in another encoding; fix this line, or save the file "
                     "as UTF-8",
                 ) from None
+
+
+def _read_class_folders(source: HubData) -> Iterator[RawRow]:
+    """`label` is the subfolder's name, where `datasets` has its number, since a reply is text."""
+    if source.subset or source.split != "train":
+        raise UnreadableFileError(None, "a folder of classes has only the whole of `train`")
+    for number, file in enumerate(class_images(Path(source.hub)), start=1):
+        row = {"image": file.as_posix(), "label": file.parts[0]}
+        yield number, json.dumps(row, ensure_ascii=False)
 
 
 def _parse(number: int, text: str) -> ParsedRow | FileMessage:

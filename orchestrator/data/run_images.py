@@ -1,25 +1,16 @@
 """Whether a run shows its rows' images unasked, and the image files that it depends on."""
 
-import json
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from orchestrator.config.kind import Needs
-from orchestrator.config.section import HubData, ListedRows, is_python_source
+from orchestrator.config.section import HubData, ListedRows
+from orchestrator.data.image_record import FileHashes, ImageRecord, present_hash, source_folder
 from orchestrator.data.readers import RowSource
-from orchestrator.errors import InputError
-from orchestrator.heartbeat import beat
-from orchestrator.store import files
-from orchestrator.store.layout import IMAGE_FILES_FILE
-
-FileHashes = dict[str, dict[str, str]]
-"""For each source of rows, the hash of each image file. Its path starts at the source's folder if
-it is in there, so that the two can be moved together."""
 
 
 class UsualColumns(Enum):
@@ -35,6 +26,13 @@ class ImageRules(NamedTuple):
     usual: UsualColumns = UsualColumns.SHOWN
     working_folder: Path | None = None
     """The one that the run was launched in, if it has been."""
+    original_folders: tuple[tuple[str, str], ...] = ()
+    """For each copy of a source of rows, the folder at which its paths start."""
+
+    def finding(self, record: ImageRecord) -> Self:
+        """These rules, with the folders in which a run finds its images."""
+        originals = tuple(record.original_folders.items())
+        return self._replace(working_folder=record.working_folder, original_folders=originals)
 
     @property
     def shows_images(self) -> bool:
@@ -49,8 +47,6 @@ class RunImages:
     rules: ImageRules = DEFAULT_RULES
     read: FileHashes = field(default_factory=dict)
     """Has every source that had images, even if none was a file."""
-    originals: dict[str, str] = field(default_factory=dict)
-    """For a copy of a file of rows, the file beside which its images are."""
 
     @contextmanager
     def shared(self) -> Iterator[None]:
@@ -69,24 +65,30 @@ class RunImages:
             return [*[working / source.hub] * (working / source.hub).is_dir(), working]
         if isinstance(source, ListedRows):
             return [working]
-        return [Path(self.originals.get(str(source), source)).absolute().parent, working]
+        original = dict(self.rules.original_folders).get(str(source))
+        return [Path(original) if original else Path(source).absolute().parent, working]
+
+    def add_copy(self, copy: Path, source: str) -> None:
+        """The paths in a copy of a file of rows start where the file's do."""
+        added = str(copy), str(self.folders_of(source)[0])
+        self.rules = self.rules._replace(original_folders=(*self.rules.original_folders, added))
 
     def save(self, run: Path, needs: Needs) -> None:
         """Keeps the sources of finished stages, which a resume does not read. Their files are
         hashed again, since `--force` has accepted any change."""
-        working_folder, earlier = saved_image_files(run)
-        if not (self.read or working_folder):
+        earlier = ImageRecord.of(run)
+        if not (self.read or earlier.working_folder):
             return
         sources = {str(each) for each in (*needs.data.values(), *needs.import_paths.values())}
-        unread = {name: own for name, own in earlier.items() if name not in self.read}
+        unread = {name: own for name, own in earlier.hashes.items() if name not in self.read}
         hashes = {
-            name: {path: _present_hash(source_folder(name) / path) or "" for path in own}
+            name: {path: present_hash(source_folder(name) / path) or "" for path in own}
             for name, own in unread.items()
             if name in sources
         }
         hashes |= {name: own for name, own in self.read.items() if name in sources}
-        record = {"working_folder": str(working_folder or Path.cwd()), "hashes": hashes}
-        files.write_json(run / IMAGE_FILES_FILE, record)
+        working_folder = self.rules.working_folder or Path.cwd()
+        ImageRecord(working_folder, hashes, dict(self.rules.original_folders)).save(run)
 
 
 _run: RunImages | None = None
@@ -94,44 +96,3 @@ _run: RunImages | None = None
 
 def current_images() -> RunImages:
     return _run or RunImages()
-
-
-def source_folder(source: str) -> Path:
-    """`source` is a file, a function in a file, or the name of a data set on the hub."""
-    return Path(source).parent if Path(source).is_absolute() else Path(os.sep)
-
-
-def saved_image_files(run: Path) -> tuple[Path | None, FileHashes]:
-    """The working folder is None for a run whose rows had no images."""
-    try:
-        record = json.loads((run / IMAGE_FILES_FILE).read_bytes())
-        return Path(record["working_folder"]), dict(record["hashes"])
-    except FileNotFoundError:
-        return None, {}
-    except (OSError, ValueError, LookupError, TypeError):
-        raise InputError(
-            f"{run / IMAGE_FILES_FILE} is damaged; put it back, or remove it"
-        ) from None
-
-
-def changed_image_files(run: Path, moves: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """Yields each source whose image files differ from those that the run last read, and how. A
-    file that is gone is left to the reader of its row, who may find it elsewhere."""
-    for source, hashes in saved_image_files(run)[1].items():
-        file = source.rpartition(":")[0] if is_python_source(source) else source
-        folder = source_folder(file := moves.get(file, file))
-        changed = [
-            folder / path
-            for path, was in hashes.items()
-            if _present_hash(folder / path) not in (None, was)
-        ]
-        if changed:
-            others = f", and {len(changed) - 1:,} more have" * (len(changed) > 1)
-            yield file, f"its image {changed[0]} has changed{others}"
-
-
-def _present_hash(file: Path) -> str | None:
-    beat()
-    with suppress(OSError):
-        return files.sha256(file) if file.is_file() else None
-    return None

@@ -18,7 +18,13 @@ from orchestrator.launch.run import OpenRun
 from orchestrator.reporting.best_checkpoint import Checkpoint, choose_checkpoint
 from orchestrator.reporting.history import stage_histories
 from orchestrator.store import files
-from orchestrator.store.layout import RUN_CONTENTS, RUN_FILE, SLICES_FILE, SPLITS_FILE
+from orchestrator.store.layout import (
+    IMAGE_FILES_FILE,
+    RUN_CONTENTS,
+    RUN_FILE,
+    SLICES_FILE,
+    SPLITS_FILE,
+)
 from orchestrator.store.permissions import restrict_folder
 from orchestrator.store.run_folder import RunFolder, utc_now
 
@@ -60,7 +66,7 @@ def _copy_start(source: RunFolder, folder: RunFolder, checkpoint: Checkpoint | N
     kept = {job["name"]: finished[job["name"]] for job in earlier if job["name"] in finished}
 
     restrict_folder(folder.path, [source.plan, source.path / "rollouts"], RUN_CONTENTS)
-    for name in (source.plan.name, SPLITS_FILE, SLICES_FILE):
+    for name in (source.plan.name, SPLITS_FILE, SLICES_FILE, IMAGE_FILES_FILE):
         if (source.path / name).exists():
             shutil.copy(source.path / name, folder.path / name)
     files.link_tree(source.snapshots.folder, folder.snapshots.folder)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from orchestrator.config.document import read_config_file
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
@@ -16,14 +17,18 @@ from orchestrator.config.section import is_python_source
 from orchestrator.config.settings import Settings
 from orchestrator.data.computed import ComputedRows
 from orchestrator.data.readers import rows_hash
-from orchestrator.data.run_images import changed_image_files
 from orchestrator.environments.evaluation_sets import (
     environment_of_set,
     require_graders,
 )
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.graders.local_models import LocalModels, device_without_policy
-from orchestrator.launch.relocation import apply_moves, find_moved_inputs, overrides_for_moves
+from orchestrator.launch.relocation import (
+    apply_moves,
+    find_moved_inputs,
+    moved_images,
+    overrides_for_moves,
+)
 from orchestrator.offline_grading import RegradeSettings, regrade_rollouts
 from orchestrator.planning.eval_sets import result_set_names
 from orchestrator.progress import Progress
@@ -64,9 +69,11 @@ def regrade_run(
         with graders_named_as_in(folder.settings()):
             new = load_as(GradingConfig, config or folder.config, [*moved, *overrides])
         new = resolve_outputs(new, saved_outputs(folder))
-        if changed := next(changed_image_files(folder.path, moves), None):
+        images = moved_images(folder, moves, Path(scratch))
+        if changed := next(images.changes(), None):
             raise InputError(f"{': '.join(changed)} since the run; put back what the model saw")
         regrading = _Regrading(folder, new, moves, Path(scratch))
+        regrading.images.rules = regrading.images.rules.finding(images)
         hidden = [folder.path, Path(scratch), *input_files(regrading.old), *input_files(new)]
         advice = "undo that, or the rollouts would be graded against other answers"
         computed = ComputedRows(folder.run().get("computed_hashes", {}), advice)
@@ -131,8 +138,8 @@ class _Regrading:
 
     def _original_rows(
         self, tasks: EnvironmentConfig, grading: EnvironmentConfig
-    ) -> dict[str, str]:
-        rows, hub_hashes = {}, self._folder.run().get("hub_hashes", {})
+    ) -> dict[str, Any]:
+        rows, hub_hashes = dict[str, Any](), self._folder.run().get("hub_hashes", {})
         task_checksums = self._folder.run().get("task_checksums", {})
         for key in ("train", "eval", "map") if isinstance(tasks, RowsConfig) else ():
             path, other = getattr(tasks, key, None), getattr(grading, key, None)
@@ -145,11 +152,13 @@ class _Regrading:
                 rows[key] = self._original_file(path)
                 if other and other not in (path, self._moves.get(path)):
                     log.warning("the rows are the run's own, from %s, and not %s", path, other)
-            elif path and (was := hub_hashes.get(str(path))) and rows_hash(path) != was:
-                raise InputError(
-                    f"the rows of {path} on the hub have changed since the run, so its rollouts "
-                    "would be graded against other answers"
-                )
+            elif path:
+                rows[key] = path.model_copy(update={"hub": self._moves.get(path.hub, path.hub)})
+                if (was := hub_hashes.get(str(path))) and rows_hash(rows[key]) != was:
+                    raise InputError(
+                        f"the rows of {path} {path.place} have changed since the run, so its "
+                        "rollouts would be graded against other answers"
+                    )
         return rows
 
     def _require_same_tasks(
@@ -177,7 +186,7 @@ class _Regrading:
         if not (copy := self._scratch / checksum / file.name).exists():
             log.warning("%s has changed since the run, so its snapshot is used", path)
             snapshots.restore(checksum, copy)
-        self.images.originals[str(copy)] = str(file)
+        self.images.add_copy(copy, str(file))
         return str(copy)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.keys import join_key, leaves
+from orchestrator.data.image_record import ImageRecord
 from orchestrator.store import files
 from orchestrator.store.inputs import folder_name
 from orchestrator.store.run_folder import RunFolder
@@ -28,7 +29,9 @@ def find_moved_inputs(folder: RunFolder, restore_to: Path | None = None) -> dict
     values = {*scripts, *(str(value) for _, value in leaves(folder.settings()))}
     others = [path for path in run["data_hashes"] if path in values and path not in plugins]
     models = [*run.get("model_hashes", ()), *[run["model"]] * bool(run["model_hash"])]
-    places = {path: current_location(path, folder) for path in (*others, *plugins, *models)}
+    data_sets = [each["hub"] for each in run.get("hub_data", ()) if Path(each["hub"]).is_absolute()]
+    paths = (*others, *plugins, *models, *data_sets)
+    places = {path: current_location(path, folder) for path in paths}
     for path in (each for each in others if not places[each]):
         places[path] = _restore([path], folder, restore_to).get(path)
     siblings = defaultdict[Path, dict[str, list[str]]](dict)
@@ -73,6 +76,19 @@ def restored_inputs(folder: RunFolder, moves: dict[str, str]) -> dict[str, str]:
     earlier, inputs = folder.run().get("restored", {}), folder.inputs.resolve()
     sources = earlier | {new: earlier.get(old, old) for old, new in moves.items()}
     return {path: source for path, source in sources.items() if Path(path).is_relative_to(inputs)}
+
+
+def moved_images(
+    folder: RunFolder, moves: dict[str, str], restored_to: Path | None = None
+) -> ImageRecord:
+    """The run's record of its image files, with the places where they are now."""
+    was, here = folder.run()["folder"], os.path.realpath(folder.path)
+
+    def beside(old: Path) -> Path:
+        return Path(os.path.normpath(Path(here, os.path.relpath(old, was))))
+
+    copies = (restored_to or folder.inputs).resolve()
+    return ImageRecord.of(folder.path).moved(moves, copies, beside)
 
 
 def _restore_plugins(

@@ -5,15 +5,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from orchestrator.config.document import read_config_file
 from orchestrator.config.graders import graders_named_as_in
 from orchestrator.config.run import to_toml
+from orchestrator.data.image_record import ImageRecord, moved_source
 from orchestrator.data.splits import first_inputs
 from orchestrator.errors import InputError
 from orchestrator.launch.relocation import (
     current_location,
     find_moved_inputs,
+    moved_images,
     overrides_for_moves,
     restored_inputs,
 )
@@ -105,6 +108,9 @@ def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, superseded
     folder.complete_config()
     record, moves = folder.run(), find_moved_inputs(folder)
     moved = overrides_for_moves(read_config_file(folder.config).data, moves)
+    images = ImageRecord.of(folder.path)
+    if moves:
+        moved_images(folder, moves).save(folder.path)  # validation looks for the images there
     with graders_named_as_in(folder.settings()):
         config, plan = plan_or_raise(
             validate_config(folder.config, [*moved, *overrides], record["command"])
@@ -127,6 +133,8 @@ def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, superseded
     is_concluded = record["status"] == "succeeded" and folder.report.exists() and not changes.lines
     pushed_later = {push.export for push in pending_pushes(config, plan, folder)}
     if is_concluded and not (reopened_jobs or pushed_later):
+        if moves:
+            images.save(folder.path)  # the rest of the run's record still has the old paths
         if not _has_readable_plan(folder):
             files.write_json(folder.plan, plan.to_json())
         return OpenRun(config, plan, folder, is_done=True)
@@ -163,8 +171,8 @@ def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, superseded
         slurm=None,
         finished_jobs={name: job for name, job in finished if name not in redone},
         resumes=[*record["resumes"], {"at": utc_now(), "changes": changes.lines}],
-        hub_hashes={} if force else record.get("hub_hashes", {}),
-        computed_hashes={} if force else record.get("computed_hashes", {}),
+        hub_hashes={} if force else _renamed(record.get("hub_hashes", {}), moves),
+        computed_hashes={} if force else _renamed(record.get("computed_hashes", {}), moves),
         **first_inputs(record),
         restored=restored_inputs(folder, moves),
         config_file=config_file,
@@ -173,6 +181,11 @@ def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, superseded
     folder.remove_reports()  # they describe how the run ended last time
     files.write_json(folder.plan, plan.to_json())
     return OpenRun(config, plan, folder, is_forced=force and bool(changes.lines))
+
+
+def _renamed(hashes: dict[str, Any], moves: dict[str, str]) -> dict[str, Any]:
+    """The rows of a data set in a folder are known by its path."""
+    return {moved_source(name, moves): own for name, own in hashes.items()}
 
 
 def _has_readable_plan(folder: RunFolder) -> bool:

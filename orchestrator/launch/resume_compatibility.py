@@ -16,7 +16,7 @@ from orchestrator.config.keys import Parts, join_key, leaves
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config, to_document
 from orchestrator.config.traits import Trait, keys_with, traits_at
-from orchestrator.data.run_images import changed_image_files
+from orchestrator.data.image_record import ImageRecord
 from orchestrator.errors import InputError
 from orchestrator.launch.relocation import apply_moves
 from orchestrator.planning.eval_sets import result_set_names, set_definitions
@@ -63,7 +63,7 @@ def check_resume_changes(
     hashes = {moves.get(path, path): was for path, was in folder.run()["data_hashes"].items()}
     known = (file for file in input_files(after) if str(file) in hashes and file.is_file())
     present = {str(file): files.sha256(file) for file in known}
-    inputs = dict(changed_image_files(folder.path, moves))
+    inputs = dict(ImageRecord.of(folder.path).changes())
     inputs |= dict(_changed_files(after, hashes, present, folder))
     inputs |= dict(_changed_tasks(after, folder, moves))
     inputs |= dict(_changed_models(after, folder, moves))

@@ -249,10 +249,9 @@ class _StageReader:
     ) -> TaskSelection | None:
         if source is None:
             return None
+        needs_datasets = isinstance(source, HubData) and not source.has_class_folders
         self._data.has_unread_rows |= bool(
-            referenced_stage(source)
-            or isinstance(source, HubData)
-            or is_computed(source, usage.map)
+            referenced_stage(source) or needs_datasets or is_computed(source, usage.map)
         )
         if stage := referenced_stage(source):
             message = f"skipped the rows of `{source}`: they are checked once `{stage}` has run"
@@ -263,10 +262,13 @@ class _StageReader:
         )
         if is_computed(source, usage.map):
             return self._read_computed(key, source, usage)
-        if isinstance(source, HubData):
-            message = f"skipped the rows of {source}: they are on the hub; a launch checks them"
+        if isinstance(source, HubData) and needs_datasets:
+            message = f"skipped the rows of {source}: they are {source.place}; a launch checks them"
             self._add(Issue(key, message, "note"))
             return None
+        if isinstance(source, HubData):
+            scan = scan_rows(RowReader(source), usage.requirements)
+            return self._select(key, str(source), usage, scan, (str(source), usage.requirements))
         if isinstance(source, ListedRows):
             scan = scan_rows(RowReader(source), usage.requirements)
             own = source, usage.requirements

@@ -131,13 +131,15 @@ def _provenance(resources: Resources) -> dict[str, str | None]:
 
 def _hub_hashes(resources: Resources) -> dict[str, str]:
     """Raises `InputError` if a data set has changed since the run was last started."""
-    hashes = {str(source): rows_hash(source) for source in hub_sources(resources.run.config)}
+    sources = hub_sources(resources.run.config)
+    hashes = {str(source): rows_hash(source) for source in sources}
     earlier = resources.folder.run().get("hub_hashes", {})
     if errors := [
-        f"the rows of {name} on the hub have changed since the run last ran; pin its `revision`, "
-        "or pass --force to continue with the new ones"
-        for name, checksum in hashes.items()
-        if earlier.get(name, checksum) != checksum
+        f"the rows of {each} {each.place} have changed since the run last ran; "
+        f"{'put them back' if each.is_folder else 'pin its `revision`'}, or pass --force to "
+        "continue with the new ones"
+        for each in sources
+        if earlier.get(str(each), hashes[str(each)]) != hashes[str(each)]
     ]:
         raise InputError("\n".join(errors))
     return hashes

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from orchestrator.config.run import Config
 from orchestrator.config.settings import Settings
-from orchestrator.data.run_images import ImageRules, RunImages, UsualColumns, saved_image_files
+from orchestrator.data.image_record import ImageRecord
+from orchestrator.data.run_images import ImageRules, RunImages, UsualColumns
 from orchestrator.models.support import sees_images
 from orchestrator.store.layout import IMAGES_FOLDER, run_that_saved
 from orchestrator.store.run_folder import RunFolder
@@ -15,15 +16,16 @@ def image_rules(config: Config, path: Path, is_launched: bool = False) -> ImageR
     """One answer holds for all stages, since they share their tasks. `path` is the config's file,
     which may be that of a run. Raises `InputError` if that run is damaged."""
     saved_by = run_that_saved(path.absolute())
-    working_folder = saved_image_files(saved_by)[0] if saved_by else None
+    run = _run_that_read_rows(saved_by) if saved_by else None
+    record = ImageRecord.of(run) if run else ImageRecord()
     sights = {_sees(view.settings) for view in config.views}
     if sights == {False}:
-        return ImageRules(UsualColumns.TEXT_MODEL, working_folder)
-    if saved_by and _began_without_images(saved_by):
+        return ImageRules(UsualColumns.TEXT_MODEL).finding(record)
+    if run and not record.working_folder and not (run / IMAGES_FOLDER).is_dir():
         return ImageRules(UsualColumns.OLDER_RUN)
     is_sure = is_launched or True in sights
     usual = UsualColumns.SHOWN if is_sure else UsualColumns.SHOWN_IF_READABLE
-    return ImageRules(usual, working_folder)
+    return ImageRules(usual).finding(record)
 
 
 def images_of_run(config: Config, folder: RunFolder) -> RunImages:
@@ -38,10 +40,10 @@ def _sees(settings: Settings) -> bool | None:
     return sees_images(read_other_json(model.base, model.revision, may_download=False))
 
 
-def _began_without_images(run: Path, follows: bool = True) -> bool:
-    """Such a run keeps its tasks, and so does one that is launched from its config."""
+def _run_that_read_rows(run: Path, follows: bool = True) -> Path | None:
+    """A run that is launched from another's config has that one's tasks."""
     record = RunFolder.open(run).run()
-    if "preflight" in record["finished_jobs"]:
-        return not saved_image_files(run)[0] and not (run / IMAGES_FOLDER).is_dir()
+    if "preflight" in record["finished_jobs"] or ImageRecord.of(run).working_folder:
+        return run
     earlier = run_that_saved(Path(record["config_file"])) if follows else None
-    return earlier is not None and _began_without_images(earlier, follows=False)
+    return _run_that_read_rows(earlier, follows=False) if earlier else None

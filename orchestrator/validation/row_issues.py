@@ -26,6 +26,7 @@ from orchestrator.environments.evaluation_sets import (
     setting_owner,
 )
 from orchestrator.errors import InputError
+from orchestrator.images.class_folders import has_class_folders
 from orchestrator.images.values import is_path
 from orchestrator.validation.row_scan import (
     MAX_SHOWN_ERRORS,
@@ -309,13 +310,18 @@ def missing_file_issue(key: str, path: Path) -> Issue:
 
 def _folder_hint(folder: Path) -> str | None:
     with suppress(OSError):
-        inner = sorted(each.parent.name for each in folder.glob("*/state.json"))
-        if inner := inner or sorted(each.parent.name for each in folder.glob("*/metadata.*")):
-            return f"name one of its splits, such as {folder / inner[0]}"
+        listed = chain(folder.glob("*/state.json"), folder.glob("*/metadata.*"))
+        splits = {each.parent for each in listed}
+        if splits := splits or set(filter(has_class_folders, folder.iterdir())):
+            first = folder / "train" if folder / "train" in splits else min(splits)
+            return f"name one of its splits, such as {first}"
         files = list(islice(chain(folder.glob("*.*"), folder.glob("*/*.*")), 1000))
         has_rows = any(each.suffix.lower() in DATA_SUFFIXES for each in files)
         if not has_rows and any(is_path(each.name) for each in files):
-            return "list its images in a metadata.jsonl or metadata.csv there, under `file_name`"
+            return (
+                "list its images in a metadata.jsonl or metadata.csv there, under `file_name`, or "
+                "put them in a subfolder for each class"
+            )
     return None
 
 

@@ -12,11 +12,14 @@ from random import Random
 import pytest
 
 from orchestrator.config.run import Config
+from orchestrator.config.section import ImageColumns
+from orchestrator.data.computed import open_rows
+from orchestrator.data.image_record import ImageRecord
 from orchestrator.data.messages import MessageError, read_content, read_messages
 from orchestrator.data.overlap import OverlapIndex
 from orchestrator.data.preferences import read_pair
 from orchestrator.data.row_dataset import RowDataset
-from orchestrator.data.run_images import RunImages, changed_image_files
+from orchestrator.data.run_images import RunImages
 from orchestrator.data.sft import sft_messages
 from orchestrator.environments.dataset import DatasetConfig
 from orchestrator.environments.evaluation_sets import environment_of_set
@@ -25,6 +28,7 @@ from orchestrator.images.files import file_content, pixels
 from orchestrator.images.messages import pieces_of
 from orchestrator.validation.data import read_run_data
 from orchestrator.validation.image_rules import image_rules
+from orchestrator.validation.row_issues import missing_file_issue
 
 PIL = pytest.importorskip("PIL.Image")
 
@@ -396,8 +400,25 @@ def test_a_changed_image_file_is_noticed_even_after_a_move(folder):
     with (images := RunImages()).shared():
         config.environment[0].build(None)
     images.save(folder, config.needs)
-    assert not list(changed_image_files(folder, {}))
+    assert not list(ImageRecord.of(folder).changes())
     moves = {str(own / "rows.jsonl"): (moved := str(own.rename(folder / "new") / "rows.jsonl"))}
     (folder / "new/blue.png").write_bytes(png("lime"))
     change = f"its image {folder}/new/blue.png has changed"
-    assert list(changed_image_files(folder, moves)) == [(moved, change)]
+    record = ImageRecord.of(folder).moved(moves, folder / "inputs", lambda same: same)
+    assert list(record.changes()) == [(moved, change)]
+
+
+def test_a_folder_of_classes_gives_each_image_its_folders_name(tmp_path):
+    root = tmp_path / "data/train"
+    for name, colour in (("train/1.PNG", "red"), ("car/1.png", "blue"), ("car/old/2.png", "lime")):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(png(colour))
+    for other in ("car/._1.png", "car/Thumbs.db", "README.md"):
+        (root / other).write_text("x")
+    rows = DatasetConfig.model_validate({"kind": "dataset", "train": str(root)}).train
+    found = [each.row for each in open_rows(rows, images=ImageColumns("image"))]
+    labelled = [(row["label"], NAMES[pixels(row["image"]).getpixel((0, 0))]) for row in found]
+    assert labelled == [("car", "blue"), ("car", "lime"), ("train", "red")]
+    assert f"splits, such as {root}" in missing_file_issue("train", root.parent).message
+    (root / "car/rows.parquet").touch()  # a copy of a hub's data set may have pictures too
+    assert not rows.has_class_folders

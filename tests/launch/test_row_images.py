@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.store.run_folder import RunFolder
 from tests import tiny_vision
-from tests.project import Project, rlrun, write_lines
+from tests.project import Project, Run, rlrun, write_lines
 
 pytestmark = pytest.mark.slow
 
@@ -64,3 +64,45 @@ def test_without_pillow_files_are_still_checked_and_the_extra_is_named(seeing, m
     assert "`vision` extra" in seeing.run(expect=2).result.output
     (seeing.folder / "3.png").write_text("<html>")
     assert "train.jsonl:4" in rlrun("validate", seeing.config).output
+
+
+LOSSES = [
+    pytest.param(each, marks=pytest.mark.soak)
+    for each in ("the working folder", "a folder of classes")
+]
+
+
+@pytest.mark.parametrize("loss", ["the rows", *LOSSES])
+def test_images_are_found_after_their_project_has_moved(seeing, monkeypatch, loss):
+    (project := seeing.folder / "project").mkdir()
+    rows = []
+    for number in range(12):
+        name = f"photos/{'ab'[number % 2]}/{number}.png"
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (seeing.folder / f"{number}.png").rename(project / name)
+        rows.append({"image": name})
+    file = project / ("rows.jsonl" if loss == "the rows" else "photos/rows.txt")
+    write_lines(file, rows)
+    train = project / "photos" if loss == "a folder of classes" else file
+    monkeypatch.chdir(project if loss == "the working folder" else seeing.folder)
+    seeing.folder = project
+    run = seeing.run(*SHORT, f"environment.train={train}", "environment.prompt=x")
+    monkeypatch.chdir(project.parent)
+    if loss != "the working folder":
+        file.unlink()
+    moved = project.rename(project.with_name("moved"))
+    run.path = moved / run.path.name
+    assert rlrun("regrade", run.path).exit_code == 0
+    run.resume("--set", "training.steps=2")
+    tiny_vision.picture(99).save(moved / "photos/b/3.png")
+    assert "3.png has changed" in run.resume("--set", "training.steps=3", expect=2).output
+
+
+@pytest.mark.soak
+def test_a_fork_keeps_showing_the_images(seeing):
+    run, fork = seeing.run(*SHORT), Run(seeing.folder / "fork")
+    assert rlrun("fork", run.path, "--step", 0, "--run-dir", fork.path).exit_code == 0
+    assert (fork.path / "image_files.json").read_text() == (
+        run.path / "image_files.json"
+    ).read_text()
+    assert all(each["messages"][0]["images"] for each in fork.rollouts("train"))
