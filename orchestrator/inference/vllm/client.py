@@ -23,7 +23,12 @@ from orchestrator.inference.vllm.api import (
     was_aborted,
 )
 from orchestrator.inference.vllm.banned_tokens import sample_without
-from orchestrator.inference.vllm.images import ImagesByUpload, ImageSender, ImagesInRequest
+from orchestrator.inference.vllm.images import (
+    ImagesByUpload,
+    ImageSender,
+    ImagesInRequest,
+    changes_tower,
+)
 from orchestrator.inference.vllm.probes import check_adapter, check_logprobs
 from orchestrator.models.vision.processor import Processor
 from orchestrator.records import ModelInput
@@ -66,7 +71,9 @@ class VllmClient:
         self._probe_folder = probe_folder
         self._images: ImageSender = ImagesInRequest(self._api, processor)
         self._banned = processor.token_ids if processor else frozenset()
-        self._has_image_features = False
+        self._is_vllm_with_tower, self._has_image_features = processor is not None, False
+        self._tower_adapter: str | None = None
+        """The name of the latest adapter, if vLLM would show it images through the base's tower."""
         self._adapters: set[str] = set()
         self._has_had_adapter = False
         self._labels: list[str] = []
@@ -86,6 +93,7 @@ class VllmClient:
             self.max_model_len = length
         if card.get("owned_by") == "rlrun":  # its engine bans the vision tokens by itself
             self._images, self._banned = ImagesByUpload(self._api), frozenset()
+            self._is_vllm_with_tower = False
         if was_halted := await self._api.is_halted():  # a deep sleep discards the weights
             await self._wake_server()
         self.has_known_weights = not (was_halted or await _was_reloaded(self._api))
@@ -202,7 +210,12 @@ class VllmClient:
             with self._gate.using(served.model):
                 request = {**fields, **completion_request(served, ids, params)}
                 if prompt.images:
-                    self._has_image_features = isinstance(self._images, ImagesInRequest)
+                    if served.model == self._tower_adapter:
+                        raise RunError(
+                            "vLLM would leave out this adapter's layers in the vision tower; first "
+                            'merge it with a stage of kind `export`, or use engine = "builtin"'
+                        )
+                    self._has_image_features = self._is_vllm_with_tower
                     reply = await self._images.complete(request, prompt)
                 else:
                     reply = await self._api.complete(request)
@@ -226,6 +239,8 @@ class VllmClient:
         if self._probe_folder and not self._has_had_adapter:
             await check_adapter(self._api, self._served, folder, self._probe_folder)
         name, current = _unique_weights_name(version), self._served.model
+        if self._is_vllm_with_tower and await asyncio.to_thread(changes_tower, folder):
+            self._tower_adapter = name
         await self._api.load_adapter(name, folder, current if current in self._adapters else None)
         self._adapters.add(name)
         self._has_had_adapter = True

@@ -6,16 +6,18 @@ itself, so a prompt is sent unexpanded and what comes back is compared with ours
 import asyncio
 import base64
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import takewhile
+from functools import cache
+from itertools import groupby, takewhile
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.images.files import data_url, file_content
-from orchestrator.inference.engine import ReplyError
 from orchestrator.inference.vllm.api import (
     GENERATE,
     UPLOAD,
@@ -30,6 +32,7 @@ from orchestrator.sized_cache import SizedCache
 
 MAX_TRIES = 4
 REMEMBERED_IMAGES = 2**16
+_IN_TOWER = re.compile(r"\.(visual|vision_model|vision_tower|connector|multi_modal_projector)\.")
 
 
 class ImageSender(ABC):
@@ -90,7 +93,11 @@ class ImagesInRequest(ImageSender):
         reply = await self._api.complete(body, GENERATE)
         match reply:
             case {"prompt_token_ids": list(ids)} if ids != list(prompt.token_ids):
-                raise _mismatch(prompt, ids, processor)
+                if not _differ_only_in_line_breaks(prompt.token_ids, ids, processor):
+                    raise _mismatch(prompt, ids, processor)
+                # For Gemma 3 it joins them anywhere, also where the model sampled them one by one.
+                # Its logprobs are still those of the draw, which is what importance weights need.
+                reply["prompt_token_ids"] = list(prompt.token_ids)
         for span in prompt.images:
             self._sent.put(span.image, True)
         return as_completion(reply)
@@ -101,6 +108,18 @@ class ImagesInRequest(ImageSender):
             return part
         async with self._lock(image):
             return part | {"url": await asyncio.to_thread(data_url, image)}
+
+
+def changes_tower(adapter: Path) -> bool:
+    """vLLM loads such an adapter, and leaves those layers out. A run on text may have given it some
+    that are still zero."""
+    from safetensors import safe_open
+
+    if not (file := adapter / "adapter_model.safetensors").is_file():
+        return False
+    with safe_open(file, framework="pt") as tensors:
+        own = (n for n in tensors.offset_keys() if _IN_TOWER.search(n) and ".lora_A" not in n)
+        return any(tensors.get_tensor(name).any() for name in own)
 
 
 def unexpanded(prompt: ModelInput, processor: Processor) -> list[int]:
@@ -135,14 +154,22 @@ def _line_break_test(processor: Processor) -> Callable[[int], bool]:
     return lambda token: set(processor.tokenizer.decode([token])) == {"\n"}
 
 
-def _mismatch(prompt: ModelInput, theirs: list[int], processor: Processor) -> Exception:
-    ours, is_break = prompt.token_ids, _line_break_test(processor)
-    if [t for t in ours if not is_break(t)] == [t for t in theirs if not is_break(t)]:
-        # For Gemma 3 it joins them anywhere, also where the model sampled them one by one.
-        return ReplyError("vLLM made other tokens of this prompt's line breaks than it was sent")
+def _differ_only_in_line_breaks(
+    ours: Sequence[int], theirs: Sequence[int], processor: Processor
+) -> bool:
+    """Whether the two are the same, but for how each run of line breaks is cut into tokens."""
+    is_break, decode = cache(_line_break_test(processor)), processor.tokenizer.decode
+
+    def runs(ids: Sequence[int]) -> list[object]:
+        return [decode([*run]) if breaks else [*run] for breaks, run in groupby(ids, is_break)]
+
+    return runs(ours) == runs(theirs)
+
+
+def _mismatch(prompt: ModelInput, theirs: list[int], processor: Processor) -> RunError:
     budget = json.dumps(processor.changed_settings)
     return RunError(
         f"the sampling server made other tokens of a prompt's images than the trainer does "
-        f"({len(theirs):,} in all, against {len(ours):,}); start it on the same model with "
+        f"({len(theirs):,} in all, against {len(prompt):,}); start it on the same model with "
         f"--mm-processor-kwargs '{budget}', or use engine = \"builtin\""
     )

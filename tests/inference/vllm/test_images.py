@@ -7,16 +7,19 @@ from functools import cache
 
 import pytest
 
+from orchestrator.config.model import LoraConfig
 from orchestrator.config.run import Config
 from orchestrator.errors import RunError
 from orchestrator.images.files import pixels
 from orchestrator.inference.builtin.kind import BuiltinEngineKind
-from orchestrator.inference.engine import ReplyError, SamplingParams
+from orchestrator.inference.engine import SamplingParams
 from orchestrator.inference.server import ServerSettings
 from orchestrator.inference.vllm.api import GENERATE
 from orchestrator.inference.vllm.client import PAUSE_WHEN_IDLE
 from orchestrator.inference.vllm.command import server_options
+from orchestrator.models.loading import add_lora
 from orchestrator.models.source import ModelSource
+from orchestrator.models.text_model import tower_parameters
 from orchestrator.models.vision.processor import load_processor
 from orchestrator.records import ModelInput
 from tests import tiny_vision
@@ -86,12 +89,37 @@ def test_a_text_model_is_started_without_options_for_images():
     assert not any("mm_" in name or "scale_out" in name for name in options)
 
 
-def test_line_breaks_that_vllm_joins_cost_only_their_own_episode(folder_of):
+def test_a_reply_cannot_end_its_episode_by_line_breaks_that_vllm_joins(folder_of):
     processor = processor_of(folder := folder_of("gemma3"))
     prompt = model_input(folder, WIDE, "a\n")
-    sampled = (*prompt.token_ids, processor.tokenizer.encode("\n\n")[-1])
-    with SeeingVllm(plain_processor(folder)) as server, pytest.raises(ReplyError, match="breaks"):
-        sample(server, processor, replace(prompt, token_ids=sampled))
+    prompt = replace(prompt, token_ids=(*prompt.token_ids, processor.tokenizer.encode("\n\n")[-1]))
+    with SeeingVllm(plain_processor(folder)) as server:
+        assert sample(server, processor, prompt).token_ids == [40, EOS]
+    shorter = {"prompt_token_ids": prompt.token_ids[:-1]}
+    with SeeingVllm(plain_processor(folder)) as server, pytest.raises(RunError, match="other tokens"):
+        server.faults[GENERATE] = lambda usual: Reply(200, usual.body.body | shorter)
+        sample(server, processor, prompt)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_5", "gemma3"])
+def test_an_adapter_that_has_trained_the_tower_is_shown_no_image(folder_of, tmp_path, family):
+    prompt, params = model_input(folder := folder_of(family), WIDE), replace(PARAMS, max_new_tokens=1)
+    model = add_lora(tiny_vision.model(family), LoraConfig(rank=2), None, 0, adapts_tower=True)
+    model.save_pretrained(tmp_path / "new")
+    for weight in tower_parameters(model):
+        weight.detach().fill_(1)
+    model.save_pretrained(tmp_path / "trained")
+
+    async def act(client):
+        await client.update_weights(tmp_path / "new", 1)
+        await client.sample(prompt, params)
+        await client.update_weights(tmp_path / "trained", 2)
+        await client.sample(ModelInput((40,)), params)
+        with pytest.raises(RunError, match="leave out this adapter's layers in the vision tower"):
+            await client.sample(prompt, params)
+
+    with SeeingVllm(plain_processor(folder)) as server:
+        server.play(act, processor=processor_of(folder))
 
 
 def test_a_server_without_the_route_is_told_its_flag(folder_of):
