@@ -21,9 +21,8 @@ from typing import Any, NamedTuple
 from orchestrator.algorithms.advantage_source import Advantages, AdvantageSource, StepBatch
 from orchestrator.errors import InputError, RunError
 from orchestrator.models.source import ModelSource
-from orchestrator.models.vision.processor import load_processor
 from orchestrator.openai_api.client import ConfigKeys, Endpoint, EndpointError, OpenAIClient
-from orchestrator.records import Image, ImageSpan, Rollout, Segment
+from orchestrator.records import ImageSpan, Rollout, Segment
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.runtime.concurrency import map_concurrently
 from orchestrator.runtime.retries import retry
@@ -166,18 +165,6 @@ def check_local_teacher(teacher: ModelSource, student: Renderer, student_rows: i
             f"{counted(len(ours), 'id')} differ); {SAME_VOCABULARY}"
         )
     _check_end(renderer.format.answer_end or renderer.decode(renderer.default_ending), student)
-
-
-def check_teacher_sees(teacher: ModelSource, student: Renderer, image: Image) -> None:
-    """Raises `InputError` unless the two models' processors give the image the same tokens."""
-    if not (theirs := load_processor(teacher)):
-        raise InputError("cannot read images, and the prompts have some; choose one that sees")
-    if (ours := student.processor) and theirs.expansion_ids(image) != ours.expansion_ids(image):
-        raise InputError(
-            f"has another processor: an image is {theirs.token_count(image):,} tokens to it, and "
-            f"{ours.token_count(image):,} to the student; set model.max_pixels, which applies to "
-            "both, or choose a teacher with the student's processor"
-        )
 
 
 class _Echo(NamedTuple):

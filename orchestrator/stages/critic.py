@@ -84,6 +84,20 @@ def check_critic_model(
             _pin(weights.commit(), resources)
 
 
+def check_critic_sees(
+    context: CheckContext, role: ModelRole, resources: "Resources"
+) -> Iterator[Issue]:
+    from orchestrator.models.source import ModelSource
+    from orchestrator.models.vision.processor import check_sees_alike
+
+    critic, image = context.settings.algorithm.critic, resources.prompt_image
+    if critic and image and role.source and not resources.run.awaits(Needs.of(critic)):
+        try:
+            check_sees_alike(ModelSource.of(role.source), resources.renderer.processor, image)
+        except InputError as error:
+            yield context.error(f"{TABLE}.model", str(error))
+
+
 def _pin(commit: str | None, resources: "Resources") -> None:
     """Preflight saves the config afterwards, so that a resume starts from the same weights."""
     for config in (resources.run.config, resources.run.written_config):

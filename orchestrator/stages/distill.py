@@ -288,15 +288,16 @@ class DistillStage(RlStage):
     ) -> Iterator[Issue]:
         if not context.trains or not isinstance(self.teacher, LocalTeacherConfig):
             return
-        from orchestrator.algorithms.distillation import check_local_teacher, check_teacher_sees
+        from orchestrator.algorithms.distillation import check_local_teacher
         from orchestrator.models.loading import load_meta_model
+        from orchestrator.models.vision.processor import check_sees_alike
 
         weights = _weights(self.teacher, resources.initial_weights(job))
         try:
             load_meta_model(weights)
             check_local_teacher(weights, resources.renderer, resources.vocabulary_size)
             if resources.prompt_image:
-                check_teacher_sees(weights, resources.renderer, resources.prompt_image)
+                check_sees_alike(weights, resources.renderer.processor, resources.prompt_image)
             _check_context(resources, weights.context_length())
         except InputError as error:
             yield context.error(".teacher", str(error))

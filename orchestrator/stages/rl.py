@@ -19,6 +19,7 @@ from orchestrator.stages.critic import (
     CRITIC_CURVES,
     check_critic_keys,
     check_critic_model,
+    check_critic_sees,
     critic_roles,
 )
 from orchestrator.wording import counted, either
@@ -84,6 +85,14 @@ class RlStage(TrainingStage):
         for role in self.roles(context.settings):
             if role.name == CRITIC.name and context.trains:
                 yield from check_critic_model(context, role, resources)
+
+    @requires(Access.TOKENIZER | Access.PROMPTS)
+    def check_critic_images(
+        self, context: CheckContext, job: "Job", resources: "Resources"
+    ) -> Iterator[Issue]:
+        for role in self.roles(context.settings):
+            if role.name == CRITIC.name and context.trains:
+                yield from check_critic_sees(context, role, resources)
 
     def check(self, context: CheckContext) -> Iterator[Issue]:
         yield from _check_tasks(context)

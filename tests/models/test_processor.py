@@ -42,6 +42,7 @@ def test_tokens_and_pixels_are_those_of_the_plain_processor(vision_model, family
         assert_prepares_as(processor, plain, image)
         cost, count = processor.settings.cost(size), processor.token_count(image)
         assert count <= cost.tokens <= min(count + 2, processor.settings.cost().tokens)
+        assert processor.grid(image) == processor.settings.grid(*size)
         if grid := processor.grid(image):
             assert processor.tensors(image)["image_grid_thw"].tolist() == [[1, *(2 * n for n in grid)]]  # fmt: skip
 
@@ -135,3 +136,14 @@ def test_the_image_processors_file_is_enough(vision_model, tmp_path, family):
     (folder / "processor_config.json").unlink()
     (folder / "preprocessor_config.json").write_text(json.dumps(whole.settings.image))
     assert processor_of(folder).expansion_ids(image) == whole.expansion_ids(image)
+
+
+@pytest.mark.parametrize("change", [{"image_processor_type": None}, {"do_resize": False}, {}])
+def test_qwens_positions_follow_the_grid_that_its_tower_gets(vision_model, tmp_path, change):
+    folder = shutil.copytree(vision_model("qwen2_vl"), tmp_path / "model")
+    file = folder / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    processor = processor_of(folder)
+    for image in (tiny_vision.image(1, 64, 32), tiny_vision.image(1, 32, 64)):
+        rows, columns = processor.grid(image)
+        assert processor.tensors(image)["image_grid_thw"].tolist() == [[1, 2 * rows, 2 * columns]]

@@ -1,4 +1,4 @@
-"""Teachers and reward models beside a policy that sees."""
+"""Teachers, critics and reward models beside a policy that sees."""
 
 import shutil
 
@@ -37,11 +37,15 @@ def test_a_teacher_reads_images_within_the_students_budget(launch, vision_model)
     assert run.metrics[0]["teacher_kl"] == pytest.approx(0, abs=1e-5)
 
 
-def test_a_teacher_that_cannot_see_alike_is_refused_by_preflight(launch, vision_model, tmp_path):
+def test_a_teacher_or_critic_that_cannot_see_alike_is_refused_by_preflight(
+    launch, vision_model, tmp_path
+):
     teacher = shutil.copytree(vision_model("idefics3"), tmp_path / "teacher")
     settings = teacher / "preprocessor_config.json"
     settings.write_text(settings.read_text().replace('"longest_edge": 32', '"longest_edge": 16'))
     assert "has another processor: an image is" in refusal(launch, distill(teacher))
+    ppo = f"algorithm={{name='ppo', critic={{model='{teacher}', warmup_steps=0}}}}"
+    assert "critic.model: has another processor" in refusal(launch, ppo)
     settings.unlink()
     assert "cannot read images, and the prompts have some" in refusal(launch, distill(teacher))
     with Loopback(lambda _: Reply({})) as server:

@@ -41,6 +41,7 @@ _TEXT_KEYS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_id
 class _Expansion:
     text: str
     ids: tuple[int, ...]
+    grid: tuple[int, int] | None
 
 
 class Processor:
@@ -94,7 +95,7 @@ class Processor:
 
     def grid(self, image: Image) -> tuple[int, int] | None:
         """The rows and columns of its placeholders, for a model whose positions count them."""
-        return self.settings.grid(image.width, image.height)
+        return self._expansion(image).grid
 
     def tensors(self, image: Image) -> dict[str, Any]:
         """The model's arguments for a batch with this one image, other than the text's."""
@@ -113,7 +114,10 @@ class Processor:
             if self.settings.has_fixed_size:
                 key = None
             elif self.settings.counts_patches_exactly:
-                key = own.image_processor.get_number_of_image_patches(image.height, image.width, {})
+                count = own.image_processor.get_number_of_image_patches
+                key = self.settings.grid(image.width, image.height) or count(
+                    image.height, image.width, {}
+                )
             if key not in self._expansions:
                 import PIL.Image
 
@@ -122,7 +126,12 @@ class Processor:
                 ((replaced,),), (ids,) = inputs["text_replacement_offsets"], inputs["input_ids"]
                 if self.placeholder_id not in ids:
                     raise ValueError("it gets no placeholder token")
-                self._expansions[key] = _Expansion(replaced["replacement"], tuple(ids))
+                grid = None
+                if "image_grid_thw" in inputs:
+                    ((_, rows, columns),) = inputs["image_grid_thw"]
+                    merged = own.image_processor.merge_size
+                    grid = int(rows // merged), int(columns // merged)
+                self._expansions[key] = _Expansion(replaced["replacement"], tuple(ids), grid)
         return self._expansions[key]
 
     def _process(self, picture: Any, **options: Any) -> Any:
@@ -159,6 +168,19 @@ def load_processor(
     if (placeholder_id := config.image_token_id) not in tokens.values():
         return None
     return Processor(source, settings.with_budget(source.max_pixels), placeholder_id, tokens)
+
+
+def check_sees_alike(other: "ModelSource", policy: Processor | None, image: Image) -> None:
+    """For a model that is to read the policy's tokens. Raises `InputError`, with the end of a
+    sentence about that model, unless their processors give the image the same ones."""
+    if not (theirs := load_processor(other)):
+        raise InputError("cannot read images, and the prompts have some; choose one that sees")
+    if policy and theirs.expansion_ids(image) != policy.expansion_ids(image):
+        raise InputError(
+            f"has another processor: an image is {theirs.token_count(image):,} tokens to it, and "
+            f"{policy.token_count(image):,} to the policy; set model.max_pixels, which applies to "
+            "both, or choose a model with the policy's processor"
+        )
 
 
 def _load(source: "ModelSource", settings: ProcessorSettings) -> Any:

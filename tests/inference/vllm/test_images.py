@@ -96,14 +96,20 @@ def test_a_reply_cannot_end_its_episode_by_line_breaks_that_vllm_joins(folder_of
     with SeeingVllm(plain_processor(folder)) as server:
         assert sample(server, processor, prompt).token_ids == [40, EOS]
     shorter = {"prompt_token_ids": prompt.token_ids[:-1]}
-    with SeeingVllm(plain_processor(folder)) as server, pytest.raises(RunError, match="other tokens"):
+    with (
+        SeeingVllm(plain_processor(folder)) as server,
+        pytest.raises(RunError, match="other tokens"),
+    ):
         server.faults[GENERATE] = lambda usual: Reply(200, usual.body.body | shorter)
         sample(server, processor, prompt)
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_5", "gemma3"])
 def test_an_adapter_that_has_trained_the_tower_is_shown_no_image(folder_of, tmp_path, family):
-    prompt, params = model_input(folder := folder_of(family), WIDE), replace(PARAMS, max_new_tokens=1)
+    prompt, params = (
+        model_input(folder := folder_of(family), WIDE),
+        replace(PARAMS, max_new_tokens=1),
+    )
     model = add_lora(tiny_vision.model(family), LoraConfig(rank=2), None, 0, adapts_tower=True)
     model.save_pretrained(tmp_path / "new")
     for weight in tower_parameters(model):
