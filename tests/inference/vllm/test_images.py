@@ -96,12 +96,10 @@ def test_a_reply_cannot_end_its_episode_by_line_breaks_that_vllm_joins(folder_of
     with SeeingVllm(plain_processor(folder)) as server:
         assert sample(server, processor, prompt).token_ids == [40, EOS]
     shorter = {"prompt_token_ids": prompt.token_ids[:-1]}
-    with (
-        SeeingVllm(plain_processor(folder)) as server,
-        pytest.raises(RunError, match="other tokens"),
-    ):
+    with SeeingVllm(plain_processor(folder)) as server:
         server.faults[GENERATE] = lambda usual: Reply(200, usual.body.body | shorter)
-        sample(server, processor, prompt)
+        with pytest.raises(RunError, match="other tokens"):
+            sample(server, processor, prompt)
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_5", "gemma3"])
