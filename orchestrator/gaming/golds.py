@@ -13,7 +13,7 @@ from orchestrator.data.rows import ABSENT, SpelledFloat, column_value
 from orchestrator.errors import GraderError
 from orchestrator.graders.code.base import CodeProblem, FunctionGraderConfig
 from orchestrator.graders.gold import VERL_GOLD
-from orchestrator.images.nested import images_within
+from orchestrator.images.nested import holds_image
 from orchestrator.records import Task
 
 GOLD_NAME = re.compile(r"(?i)answer|gold|label|truth|solution|expected|correct")
@@ -74,7 +74,7 @@ def possible_golds(graders: Sequence[GraderConfig], task: Task) -> list[Gold]:
 
 
 def _as_text(value: Any) -> str | None:
-    if value is ABSENT or value is None or any(images_within(value)):
+    if value is ABSENT or value is None or holds_image(value):
         return None
     if isinstance(value, str | SpelledFloat):
         return str(value).strip("\n")

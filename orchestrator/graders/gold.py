@@ -8,7 +8,7 @@ from orchestrator.config.graders import GraderConfig
 from orchestrator.data.rows import ABSENT, SpelledFloat, column_value, list_columns
 from orchestrator.errors import GraderError
 from orchestrator.graders.base import Grader
-from orchestrator.images.nested import images_within
+from orchestrator.images.nested import holds_image
 from orchestrator.records import Attempt, Task
 from orchestrator.wording import clipped
 
@@ -22,7 +22,7 @@ def gold_value(task: Task, column: str) -> Any:
     value = column_value(task.row, column := _gold_column(task, column))
     if value is ABSENT:
         raise GraderError(f"no column `{column}`; the row has {list_columns(task.row)}")
-    if any(images_within(value)):
+    if holds_image(value):
         raise GraderError(f"`{column}` holds an image; name the column with the gold answer")
     if value is None or (isinstance(value, str) and not value.strip()):
         raise GraderError(f"the gold answer in `{column}` is empty; fill it in, or remove the row")
@@ -67,7 +67,7 @@ def shown_golds(task: Task, graders: Sequence[GraderConfig]) -> dict[str, str]:
     golds = {}
     for column in (_gold_column(task, name) for name in named or USUAL_GOLD_COLUMNS):
         value = column_value(task.row, column)
-        if value is not ABSENT and value is not None and not any(images_within(value)):
+        if value is not ABSENT and value is not None and not holds_image(value):
             is_text = isinstance(value, str | SpelledFloat)
             text = str(value) if is_text else json.dumps(value, ensure_ascii=False, default=str)
             golds[column] = clipped(text, MAX_SHOWN_CHARACTERS)

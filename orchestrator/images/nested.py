@@ -9,6 +9,7 @@ from orchestrator.images.messages import with_content_parts
 from orchestrator.records import IMAGE_MARK, Image
 
 Convert = Callable[[Image], Any]
+HOLDERS = (Image, dict, list)
 
 
 def images_within(value: Any) -> Iterator[Image]:
@@ -16,6 +17,10 @@ def images_within(value: Any) -> Iterator[Image]:
         yield value
     for _, each in _items(value):
         yield from images_within(each)
+
+
+def holds_image(value: Any) -> bool:
+    return isinstance(value, HOLDERS) and any(images_within(value))
 
 
 def convert_images(value: Any, convert: Convert, as_part: Convert | None = None) -> Any:
@@ -70,4 +75,4 @@ def _items(value: Any) -> list[tuple[Any, Any]]:
     """Those that are or may hold an image. A list of numbers may have thousands of token ids."""
     is_list = isinstance(value, list) and not (value and isinstance(value[0], int | float))
     items = value.items() if isinstance(value, dict) else enumerate(value) if is_list else ()
-    return [(key, each) for key, each in items if isinstance(each, Image | dict | list)]
+    return [(key, each) for key, each in items if isinstance(each, HOLDERS)]
