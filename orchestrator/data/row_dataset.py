@@ -10,7 +10,7 @@ from itertools import islice
 from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from orchestrator.config.issues import Severity
-from orchestrator.config.section import HubData, ImageColumns, ImagesKey
+from orchestrator.config.section import HubData, ImageColumns
 from orchestrator.data.computed import open_rows
 from orchestrator.data.fingerprints import Fingerprinter, Fingerprints
 from orchestrator.data.overlap import OverlapIndex
@@ -24,10 +24,6 @@ from orchestrator.wording import counted
 log = logging.getLogger(__name__)
 
 MAX_SHOWN_LEFT_OUT = 10
-MESSAGE_COLUMNS = (
-    *("messages", "conversations", "prompt", "question", "input", "completion", "response"),
-    *("chosen", "rejected", "chosen_messages", "rejected_messages"),
-)
 
 
 class RowKind(NamedTuple):
@@ -56,13 +52,15 @@ class RowDataSettings(Protocol):
     row_kind: ClassVar[RowKind]
     data: str | HubData | None
     map: str | None
-    images: ImagesKey
     validation_data: str | HubData | None
     validation_rows: int | None
     batch_size: int
 
     @property
     def demonstration_count(self) -> int | None: ...
+
+    @property
+    def image_columns(self) -> ImageColumns: ...
 
 
 class RowDataset:
@@ -125,10 +123,6 @@ class RowDataset:
         return {position for position, each in enumerate(rows.indices) if each in shared}
 
 
-def image_columns(settings: RowDataSettings) -> ImageColumns:
-    return ImageColumns.of(settings.images, MESSAGE_COLUMNS)._replace(are_answered=True)
-
-
 def validation_size(settings: RowDataSettings, prompts: int) -> int:
     """How many of this many distinct prompts are held out for validation."""
     kind = settings.row_kind
@@ -156,7 +150,7 @@ def split_for_validation(
 
 def _read(source: str | HubData, settings: RowDataSettings) -> RowStore:
     kind = settings.row_kind
-    reader = open_rows(source, kind.columns, settings.map, image_columns(settings))
+    reader = open_rows(source, kind.columns, settings.map, settings.image_columns)
     store = RowStore(reader, kind.name, kind.fingerprint, is_split=True)
     if len(left_out := store.left_out) > max_left_out(len(store) + len(left_out)):
         rule = f"{LEFT_OUT_RULE}; a `map` can drop more"

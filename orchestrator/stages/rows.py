@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from orchestrator.config.checks import CheckContext
 from orchestrator.config.issues import Issue
-from orchestrator.config.section import DataSource, Fraction, ImagesKey, ImportPath
+from orchestrator.config.section import DataSource, Fraction, ImageColumns, ImagesKey, ImportPath
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import RowBatch, describe_length
 from orchestrator.config.training import TrainingConfig, whole_steps
@@ -22,6 +22,11 @@ from orchestrator.wording import counted
 
 if TYPE_CHECKING:
     from orchestrator.stages.resources import Resources
+
+MESSAGE_COLUMNS = (
+    *("messages", "conversations", "prompt", "question", "input", "completion", "response"),
+    *("chosen", "rejected", "chosen_messages", "rejected_messages"),
+)
 
 
 class RowStage(TrainingStage):
@@ -52,6 +57,10 @@ class RowStage(TrainingStage):
     row_noun: ClassVar[str] = "row"
     unused_sections = ("algorithm",)
     counts_epochs = True
+
+    @property
+    def image_columns(self) -> ImageColumns:
+        return ImageColumns.of(self.images, MESSAGE_COLUMNS)._replace(are_answered=True)
 
     @property
     def demonstration_count(self) -> int | None:

@@ -24,7 +24,6 @@ from orchestrator.data.overlap import OverlapIndex
 from orchestrator.data.readers import RowReader
 from orchestrator.data.row_dataset import (
     RowDataSettings,
-    image_columns,
     split_for_validation,
     validation_size,
 )
@@ -221,7 +220,7 @@ class _StageReader:
 
     def _read_stage_rows(self, spec: RowDataSettings) -> None:
         usage = RowUsage(
-            RowRequirements(row_kind=spec.row_kind, images=image_columns(spec)), map=spec.map
+            RowRequirements(row_kind=spec.row_kind, images=spec.image_columns), map=spec.map
         )
         key, counts = f"{OWN_TABLE}.data", self._data.rows
         if tasks := self._read_file(key, spec.data, usage):
