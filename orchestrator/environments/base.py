@@ -85,7 +85,7 @@ class Session(ABC):
     """The time limit for one call of a tool. The episode loop sets it."""
     sees_images: bool | None = None
     """Whether the model can be shown images: that of every seat in `prepare`, and of the one that
-    moved in `advance`. The episode loop sets it, so it is None in preflight."""
+    moved in `advance`. The episode loop sets it, so it may be None in preflight."""
     stderr = ""
     """Saved with the rollout. `advance` may set it, even if it raises."""
     reads_tokens = False
@@ -181,6 +181,8 @@ class Environment(ABC):
     """Set if its episodes have several seats."""
     advice = "check the gold's column and the grader"
     """What to do if too many tasks fail `self_test`."""
+    sees_images = False
+    """For `self_test`, whether the model can be shown images. Preflight sets it."""
     takes_seats = False
     """Whether its kind has the key `seats`, which the user may have forgotten to set."""
 

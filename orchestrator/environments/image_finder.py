@@ -29,6 +29,7 @@ PART_WITH_ADDRESS = {"type", "url", "path", "file_id", "detail"}
 DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,[\w+/=\s-]+")
 BARE_BASE64 = re.compile(r"(?:iVBORw0KGgo|/9j/|R0lGOD[dl]h|UklGR.{7}RUJQ)[\w+/=\r\n-]{32,}", re.A)
 """A PNG, JPEG, GIF or WebP file."""
+MAX_GRID_SIDE, MAX_GRID_CODE = 27, 31
 NOT_SHOWN = "[image, which cannot be shown]"
 KEY = secrets.token_hex(8)
 STAND_IN = re.compile(rf"{KEY}:(\d+);")
@@ -55,6 +56,16 @@ def warn_of_hidden_images() -> None:
     log.warning("a server's images are replaced by a note, since %s", _why_unseen())
 
 
+@cache
+def _warn_of_text(value: str, reason: str) -> None:
+    log.warning("%s is shown to the model as text, since %s", value, reason)
+
+
+def is_grid_of_codes(height: int, width: int, highest: int) -> bool:
+    """Whether an array is a board, such as MiniGrid's. As a picture, it would be a black speck."""
+    return max(height, width) <= MAX_GRID_SIDE and highest <= MAX_GRID_CODE
+
+
 def stands_for_image(value: Any) -> bool:
     return isinstance(value, str) and bool(STAND_IN.fullmatch(value))
 
@@ -63,9 +74,17 @@ class ImageFinder:
     """Replaces the images in a value by texts that nobody can guess. The value can then be written
     as JSON or through a template, and `pieces` puts back those that the result still has."""
 
-    def __init__(self, folders: Sequence[Path] = (), refuses_other_media: bool = False) -> None:
-        """A text is opened as a path only in `folders`. Give none if the model had a say in it."""
+    def __init__(
+        self,
+        folders: Sequence[Path] = (),
+        refuses_other_media: bool = False,
+        sees_images: bool = True,
+        is_from_tool: bool = False,
+    ) -> None:
+        """A text is opened as a path only in `folders`. Give none if the model had a say in it.
+        Without `sees_images`, whatever may just as well be data is left alone."""
         self._folders, self._refuses_other_media = folders, refuses_other_media
+        self._sees_images, self._is_from_tool = sees_images, is_from_tool
         self.found: list[Any] = []
 
     def replaced(self, value: Any, depth: int = 0) -> Any:
@@ -134,22 +153,39 @@ class ImageFinder:
     def _source(self, value: Any) -> Any:
         """What `read` takes, if the value is an image."""
         if isinstance(value, str):
-            return value if DATA_URL.fullmatch(value) or BARE_BASE64.fullmatch(value) else None
+            if BARE_BASE64.fullmatch(value):
+                return self._if_seen(value, "an image's Base64")
+            return value if DATA_URL.fullmatch(value) else None
         if isinstance(value, bytes | bytearray):
             return value if media_type_of(bytes(value[:32])) else None
         if isinstance(value, Mapping):
             return self._source_in(value)
         if type(value).__name__ == "Image" and hasattr(value, "to_image_content"):  # of MCP's SDK
             return getattr(value, "path", None) or getattr(value, "data", None)
-        is_image = isinstance(value, Image) or is_pil_image(value) or _is_pixel_array(value)
-        return value if is_image or _is_image_path(value) else None
+        if _is_pixel_array(value):
+            is_grid = 0 in value.shape or is_grid_of_codes(*value.shape[:2], highest=value.max())
+            return None if is_grid else self._if_seen(value, "an array of pixels")
+        if _is_image_path(value) and self._sees_images:
+            if not self._is_from_tool:
+                return value
+            fix = "to show the image, return its bytes"
+            _warn_of_text("a tool's path to an image", f"the model may have chosen it; {fix}")
+        return value if isinstance(value, Image) or is_pil_image(value) else None
+
+    def _if_seen(self, value: Any, name: str) -> Any:
+        if self._sees_images:
+            return value
+        _warn_of_text(name, _why_unseen())
+        return None
 
     def _source_in(self, part: Mapping[Any, Any]) -> Any:
         kind = part.get("type")
         if isinstance(kind, str) and kind in MEDIA_PARTS:
             keys = {key for key, each in part.items() if each is not None}
-            has_content = bool(CONTENT_KEYS & keys)
-            if is_image_part(part) and (has_content or {"type"} < keys <= PART_WITH_ADDRESS):
+            # A listing of files may have their sizes under `bytes`.
+            has_content = any(not isinstance(part[key], int) for key in CONTENT_KEYS & keys)
+            has_address = self._sees_images and {"type"} < keys <= PART_WITH_ADDRESS
+            if is_image_part(part) and (has_content or has_address):
                 return part["path"] if isinstance(part.get("path"), Path) else part
             if has_content and self._refuses_other_media:
                 raise MediaError(

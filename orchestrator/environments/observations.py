@@ -20,7 +20,7 @@ ROLES = ("system", "user", "assistant")
 TEXT_PART_KEYS = {"type", "text", "annotations", "meta", "cache_control"}
 
 
-def as_prompt(value: Any, row_images: Sequence[Image] = ()) -> list[Message]:
+def as_prompt(value: Any, row_images: Sequence[Image] = (), sees_images: bool = True) -> list[Message]:
     """Reads what `prepare` returned. A malformed message is rejected, not shown as JSON.
 
     The model has had no say yet, so here an image part may name a file. One that has no image
@@ -33,7 +33,7 @@ def as_prompt(value: Any, row_images: Sequence[Image] = ()) -> list[Message]:
             raise InputError(f"`prepare` returned a message without `content`: {part!r:.80}")
     if row_images and any(map(_has_placeholder, parts)):
         value = with_row_images(list(parts), row_images)
-    if not (messages := as_messages(value, [Path()])):
+    if not (messages := as_messages(value, sees_images, [Path()])):
         raise InputError("`prepare` returned no prompt")
     return messages
 
@@ -46,33 +46,24 @@ def _has_placeholder(message: Any) -> bool:
     return _is_message(message) and any(map(is_placeholder, parts_of(message)))
 
 
-def as_messages(value: Any, folders: Sequence[Path] = ()) -> list[Message]:
+def as_messages(value: Any, sees_images: bool = True, folders: Sequence[Path] = ()) -> list[Message]:
     """Any value other than messages becomes a user message, in JSON but for text and images."""
     if value is None or (isinstance(value, list) and not value):
         return []
     listed = value if isinstance(value, list | tuple) and value else [value]
     if all(map(_is_message, listed)):
-        return read_messages([_as_plain_message(each, folders) for each in listed])
-    finder = ImageFinder(folders, refuses_other_media=True)
+        return read_messages([_as_plain_message(each, sees_images, folders) for each in listed])
+    finder = ImageFinder(folders, refuses_other_media=True, sees_images=sees_images)
     return [with_pieces({"role": "user"}, finder.pieces(_written(value, finder)))]
 
 
 def result_pieces(value: Any, sees_images: bool) -> list[Piece]:
-    """Reads what a tool returned. Raises `ImageError` or `MediaError`.
-
-    To a model that cannot see, a path or bare Base64 is text, since its tool may only list files or
-    encode them. Any other image is refused, or the model would be trained on its encoding."""
-    finder = ImageFinder(refuses_other_media=True)
+    """Reads what a tool returned. Raises `ImageError` or `MediaError`."""
+    finder = ImageFinder(refuses_other_media=True, sees_images=sees_images, is_from_tool=True)
     text = _written(value, finder)
-    if sees_images or not finder.found:
-        return finder.pieces(text)
-    if not all(map(_may_be_text, finder.found)):
+    if finder.found and not sees_images:
         raise MediaError.of_image()
-    return [to_text(value)]
-
-
-def _may_be_text(source: Any) -> bool:
-    return isinstance(source, Path) or (isinstance(source, str) and not source.startswith("data:"))
+    return finder.pieces(text)
 
 
 def _written(value: Any, finder: ImageFinder) -> str:
@@ -105,10 +96,11 @@ def _is_message(value: Any) -> bool:
     return has_role and ("content" in value or "tool_calls" in value)
 
 
-def _as_plain_message(message: Mapping[str, Any], folders: Sequence[Path]) -> Message:
+def _as_plain_message(message: Mapping[str, Any], sees_images: bool, folders: Sequence[Path]) -> Message:
     """An environment may give any data as a message's content, which is then shown as JSON."""
-    finder = ImageFinder(folders, refuses_other_media=True)
     content, listed = message.get("content"), message.get("images")
+    takes_all = sees_images or has_parts(content)  # parts are never mere data
+    finder = ImageFinder(folders, refuses_other_media=True, sees_images=takes_all)
     text = "" if content is None else _written(content, finder)
     if finder.found or not has_parts(to_plain_data(content)):
         content = text
@@ -132,14 +124,14 @@ class StepFields(NamedTuple):
     info: dict[str, Any]
 
 
-def as_step_result(value: Any) -> StepResult:
+def as_step_result(value: Any, sees_images: bool = True) -> StepResult:
     step = step_fields(value)
     if isinstance(step.reward, Mapping):
         raise RunError(
             f"`advance` returned {step.reward!r:.80} as a reward; return a number, or set "
             "environment.seats to give each seat its own"
         )
-    observations, reward = as_messages(step.observation), as_reward(step.reward)
+    observations, reward = as_messages(step.observation, sees_images), as_reward(step.reward)
     return StepResult(observations, reward, step.done, step.resets, step.info)
 
 

@@ -36,7 +36,7 @@ def as_seat_grades(value: Any, seats: Collection[str]) -> dict[str, Grade]:
 
 
 def as_seat_steps(
-    value: Any, seats: Collection[str], mover: str, following: str
+    value: Any, seats: Collection[str], mover: str, following: str, sees_images: bool
 ) -> dict[str, StepResult]:
     """Reads what `advance` returned, as a result for each seat. An observation that names no seat
     is for the one that moves next."""
@@ -46,7 +46,7 @@ def as_seat_steps(
     rewards = _turn_rewards(step.reward, seats, mover)
     results = {}
     for seat in seats:
-        messages = as_messages(seen.get(seat))
+        messages = as_messages(seen.get(seat), sees_images)
         resets = step.resets and bool(messages)
         results[seat] = StepResult(messages, rewards.get(seat, 0.0), step.done, resets, step.info)
     return results

@@ -17,6 +17,7 @@ from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, R
 from orchestrator.data.tasks import LEFT_OUT_RULE, RowStore, SeedList, TaskList, max_left_out
 from orchestrator.environments.base import Environment, InitialObservation
 from orchestrator.environments.grading import start_with_graders
+from orchestrator.environments.image_finder import has_pillow
 from orchestrator.environments.prompted import PromptedEnvironment
 from orchestrator.errors import InputError, describe_error
 from orchestrator.graders.environment import EnvironmentGraders
@@ -180,6 +181,9 @@ class TaskChecker:
             return set()  # stages often share their tasks
         self._checked.add(identity)
         prompt_limits, unreadable = _prompt_limits(resources, limits), set[int]()
+        environment.sees_images = has_pillow() and (
+            not prompt_limits or prompt_limits.renderer.processor is not None
+        )
         blind = environment.graders.refusing_images if environment.graders else {}
 
         def check_prompt(observation: InitialObservation, task: Task) -> None:

@@ -33,12 +33,14 @@ from tests.scripted import ScriptedProject
 TEXT = {"type": "text", "text": "Look."}
 MCP_IMAGE = {"type": "image", "data": encoded(7), "mimeType": "image/png"}
 MCP_RESOURCE = {"type": "resource", "resource": {"uri": "x:1", "mimeType": "image/png", "blob": encoded(7)}}  # fmt: skip
+SCREEN = picture(7).resize((40, 30))
+GRID = np.full((7, 7, 3), 2, np.uint8)
 IMAGES = {
     "PIL": picture(7),
     "bytes": png(7),
     "data URL": url(7),
-    "array": np.asarray(picture(7)),
-    "array with alpha": np.asarray(picture(7).convert("RGBA")),
+    "array": np.asarray(SCREEN),
+    "array with alpha": np.asarray(SCREEN.convert("RGBA")),
     "datasets": {"bytes": png(7), "path": None},
     "OpenAI": {"type": "image_url", "image_url": {"url": url(7), "detail": "low"}},
     "Responses": {"type": "input_image", "image_url": url(7)},
@@ -77,8 +79,9 @@ def test_an_image_keeps_its_place_in_every_form(image):
     assert seen(ToolCall("look", id="a").result(image)) == [7]
     for state in ({"score": 3, "screen": image}, State(3, image)):
         assert seen(state) == ['{"score": 3, "screen": ', 7, "}"]
-    with pytest.raises(MediaError, match="this model cannot read images"):
-        result_pieces(image, sees_images=False)
+    if not isinstance(image, np.ndarray):
+        with pytest.raises(MediaError, match="this model cannot read images"):
+            result_pieces(image, sees_images=False)
 
 
 def test_the_objects_of_mcps_own_package_are_read():
@@ -115,6 +118,39 @@ def test_data_that_only_resembles_an_image_stays_text(tmp_path):
     assert seen([f"<image> {IMAGE_MARK}", picture(7)]) == ["<image> \N{REPLACEMENT CHARACTER}", 7]
     listing = [tmp_path / "a.png", encoded(7)]
     assert result_pieces(listing, sees_images=False) == [json.dumps(listing, default=str)]
+
+
+def test_what_may_be_data_is_json_to_a_model_that_cannot_see(tmp_path):
+    address, size = {"type": "image", "url": "a.png"}, {"type": "image", "bytes": 70}
+    for value in (np.asarray(SCREEN), tmp_path / "gone.png", encoded(7), address, size):
+        text = json.dumps({"a": value.tolist() if hasattr(value, "shape") else value}, default=str)
+        assert result_pieces({"a": value}, sees_images=False) == [text]
+        for given in ({"a": value}, {"role": "user", "content": {"a": value}}):
+            assert as_prompt(given, sees_images=False) == [{"role": "user", "content": text}]
+
+
+def test_a_grid_of_codes_is_json_even_to_a_model_that_sees():
+    assert seen(GRID) == [json.dumps(GRID.tolist())]
+    assert (seen(GRID * 100), seen(np.zeros((84, 84, 3), np.uint8))) == ([200], [0])
+
+
+def test_a_tools_path_is_opened_only_in_an_image_part(tmp_path):
+    (path := tmp_path / "private.png").write_bytes(png(1))
+    assert result_pieces([path], sees_images=True) == [json.dumps([str(path)])]
+    assert shown(with_pieces({}, result_pieces({"type": "image", "path": path}, True))) == [1]
+
+
+@pytest.mark.parametrize("seats", [{}, {"seats": ["a", "b"]}])
+def test_a_text_model_plays_a_game_of_arrays(tmp_path, seats):
+    (source := tmp_path / "own.py").write_text(
+        "import numpy\nboard = numpy.full((1, 1, 3), 255, 'uint8')\n"
+        "class Own:\n turns = 0\n def prepare(self): return board\n"
+        " def advance(self, turn):\n  self.turns += 1\n  return board, 0, self.turns > 1"
+    )
+    settings = {"kind": "python", "factory": f"{source}:Own"} | seats
+    (rollouts,) = play_groups(settings, ["a"] * 2, turns=2 - bool(seats), seats=1 + bool(seats))
+    told = {m["content"] for each in rollouts for m in each.messages if m["role"] == "user"}
+    assert told == {"[[[255, 255, 255]]]"}
 
 
 @pytest.mark.parametrize("kind", ["audio", "input_audio", "video"])

@@ -233,9 +233,9 @@ def test_the_servers_pings_are_answered_while_a_forward_pass_holds_the_loop():
         ({"pixels": encoded(7)}, None, True, ['{"hint": "step 1", "pixels": ', 7, "}"]),
         ({"pixels": encoded(7)}, "{{ hint }}", True, ["step 1"]),
         ({"pixels": encoded(7)}, "A {{ pixels }}", False, ["A [image, which cannot be shown]"]),
-        ({"screenshot": [[[7, 0, 0]] * 20] * 16}, "A {{ screenshot }}", True, ["A ", 7]),
-        ({"screen": [7, 0, 0] * 320, "screen_shape": [16, 20, 3]}, "{{ screen }}", True, [7]),
-        ({"image": [[[7, 0, 0]]]}, "{{ image }}", True, ["[[[7, 0, 0]]]"]),
+        ({"screenshot": [[[7, 99, 0]] * 20] * 16}, "A {{ screenshot }}", True, ["A ", 7]),
+        ({"screen": [7, 99, 0] * 320, "screen_shape": [16, 20, 3]}, "{{ screen }}", True, [7]),
+        ({"image": [[[7, 0, 0]] * 19] * 19}, "{{ image[0][0] }}", True, ["[7, 0, 0]"]),
     ],
 )
 def test_an_observations_images_are_shown_to_a_model_that_sees(

@@ -105,6 +105,7 @@ class PythonEnvironment(Environment):
         episode = self.open(task, group_seed=0, seed=0)
         try:
             if isinstance(episode, Session):
+                episode.sees_images = self.sees_images
                 self._note_prompt(task, await episode.prepare(), episode.seat)
         except Exception as error:
             reason = f"{self._factory.import_path}: {describe_error(error)}"
@@ -178,7 +179,7 @@ class PythonSession(Session):
     async def prepare(self) -> InitialObservation:
         await self._episode.make()
         _check_methods(self._episode.value)
-        messages = as_prompt(await self._episode.call("prepare"), row_images(self._task.row))
+        messages = self._as_prompt(await self._episode.call("prepare"))
         tools = _as_tools(getattr(self._episode.value, "tools", None))
         self._toolbox = self._toolbox_of(tools)
         if not (self._has_graders or self._episode.has("advance") or self._episode.has("grade")):
@@ -198,7 +199,8 @@ class PythonSession(Session):
         )
         if not self._episode.has("advance"):
             return called
-        return _with_results(as_step_result(await self._episode.call("advance", turn)), called)
+        given = await self._episode.call("advance", turn)
+        return _with_results(as_step_result(given, bool(self.sees_images)), called)
 
     async def grade(self, messages: list[Message]) -> Grade:
         return as_grade(
@@ -216,6 +218,9 @@ class PythonSession(Session):
 
     async def close(self) -> None:
         await self._episode.close()
+
+    def _as_prompt(self, given: Any) -> list[Message]:
+        return as_prompt(given, row_images(self._task.row), bool(self.sees_images))
 
     def _toolbox_of(self, tools: list[object]) -> Toolbox:
         has_runner = self._episode.has("call_tool")
@@ -237,6 +242,7 @@ class SeatedSession(PythonSession):
         if not self._episode.has("advance"):
             raise InputError("with several seats, the factory's object needs a method `advance`")
         self.gives_reward = self._episode.has("grade")
+        self._all_see = bool(self.sees_images)  # later, it is only that of the seat that moved
         given = await self._episode.call("prepare")
         self.seat = first = self._named_seat() or self._seats[0]
         prompts = by_seat(given, self._seats, "`prepare`") or {first: given}
@@ -247,7 +253,7 @@ class SeatedSession(PythonSession):
         self._toolboxes = {seat: self._toolbox_of(each) for seat, each in tools.items()}
         openings = {
             seat: InitialObservation(
-                [] if prompts.get(seat) is None else as_prompt(prompts[seat]), toolbox.schemas
+                [] if prompts.get(seat) is None else self._as_prompt(prompts[seat]), toolbox.schemas
             )
             for seat, toolbox in self._toolboxes.items()
         }
@@ -263,7 +269,7 @@ class SeatedSession(PythonSession):
         given = await self._episode.call("advance", replace(turn, text=after_thinking(turn.text)))
         in_order = self._seats[(self._seats.index(mover) + 1) % len(self._seats)]
         self.seat = self._named_seat() or (mover if turn.tool_calls else in_order)
-        steps = as_seat_steps(given, self._seats, mover, self.seat)
+        steps = as_seat_steps(given, self._seats, mover, self.seat, self._all_see)
         return replace(_with_results(steps.pop(mover), called), others=steps)
 
     async def grade_seats(self, messages: dict[str, list[Message]]) -> dict[str, Grade]:

@@ -4,9 +4,9 @@ import re
 from itertools import chain
 from typing import Any
 
+from orchestrator.environments.image_finder import is_grid_of_codes
+
 SCREEN_NAME = re.compile(r"screen|image|pixels|frame|rgb")
-MIN_SIDE = 16
-"""A smaller array is more likely a grid of codes, such as MiniGrid's `image`."""
 
 
 def with_screens(observation: dict[str, Any]) -> dict[str, Any]:
@@ -29,7 +29,8 @@ def _picture(values: list[Any], shape: Any) -> object:
             shape = len(values), len(values[0]), len(values[0][0])
             values = list(chain.from_iterable(chain.from_iterable(values)))
         (height, width, channels), data = shape, bytes(values)
-        if channels == 3 and min(height, width) >= MIN_SIDE and len(data) == height * width * 3:
+        is_rgb = channels == 3 and len(data) == height * width * 3
+        if is_rgb and not is_grid_of_codes(height, width, max(data)):
             return PIL.Image.frombytes("RGB", (width, height), data)
     except (TypeError, ValueError, LookupError):
         pass
