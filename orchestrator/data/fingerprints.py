@@ -22,6 +22,7 @@ from orchestrator.data.prompts import (
     prompt_messages,
     without_started_reply,
 )
+from orchestrator.data.row_images import row_images
 from orchestrator.data.rows import (
     ABSENT,
     MappedRow,
@@ -65,6 +66,8 @@ class Fingerprint(NamedTuple):
     sentences: Sequence[int] = ()
     """A hash of each sentence in the rendered messages, and then in each value that fills them.
     A value that is the whole prompt, which is common, is written as a second `END_OF_TEXT`."""
+    images: Sequence[int] = ()
+    """A hash of each image. Run folders do not store these."""
 
 
 Fingerprinter = Callable[[Task], Fingerprint]
@@ -76,10 +79,14 @@ class Fingerprints:
     def __init__(self, fingerprints: Iterable[Fingerprint] = ()) -> None:
         self._numbers = array("Q")
         self._bounds = array("Q", [0])
+        self.images: dict[int, Sequence[int]] = {}
+        """By the index of each row that has some."""
         for each in fingerprints:
             self.append(each)
 
     def append(self, fingerprint: Fingerprint) -> None:
+        if fingerprint.images:
+            self.images[len(self)] = fingerprint.images
         self._numbers.extend(fingerprint[:4])
         self._numbers.extend(fingerprint.sentences)
         self._bounds.append(len(self._numbers))
@@ -89,7 +96,7 @@ class Fingerprints:
 
     def __getitem__(self, index: int) -> Fingerprint:
         own = self._numbers[self._bounds[index] : self._bounds[index + 1]]
-        return Fingerprint(own[0], own[1], own[2], own[3], own[4:])
+        return Fingerprint(own[0], own[1], own[2], own[3], own[4:], self.images.get(index, ()))
 
     def __iter__(self) -> Iterator[Fingerprint]:
         return self.at(range(len(self)))
@@ -133,7 +140,7 @@ def prompt_fingerprint(
     Without `is_compared`, only what the split needs is computed, in half the time. The result then
     cannot be compared with the rows of another file or run."""
     messages = without_started_reply(messages or prompt_builder.messages(task, keep_roles=True))
-    contents, images = _contents(messages), _images_hash(messages)
+    contents, images = _contents(messages), images_in(messages)
     values = prompt_builder.prompt.values(task.row) if prompt_builder.prompt else {}
     used = values | prompt_builder.system.values(task.row) if prompt_builder.system else values
     own = [] if prompt_builder.prompt else contents[bool(prompt_builder.system) :]
@@ -143,14 +150,11 @@ def prompt_fingerprint(
         own + (filling if is_sorted else _texts(map(used.get, sorted(used, key=normalize_column))))
     )
     if not is_compared:
-        row = task.row.source if isinstance(task.row, MappedRow) else key ^ images
-        found = Fingerprint(key, row, _prompt_hash(messages, contents), key)
-        return _with_images(found, images) if images else found
+        row = task.row.source if isinstance(task.row, MappedRow) else key ^ _images_hash(images)
+        return _with_images(Fingerprint(key, row, _prompt_hash(messages, contents), key), images)
     shown = {normalize_column(column.partition(".")[0]) for column in used}
     row = _row_hash(task.row, [name for name in ID_COLUMNS if name not in shown])
     found = _from_messages(key, row, messages, contents, contents, filling)
-    if not images:
-        return found
     return _with_images(found, images, are_values=bool(prompt_builder.prompt) and not values)
 
 
@@ -159,28 +163,30 @@ def conversation_fingerprint(task: Task, messages: list[Message]) -> Fingerprint
     prompt, shown = prompt_messages(messages), [m for m in messages if m["role"] != "assistant"]
     contents, row = _contents(prompt), _row_hash(task.row)
     found = _from_messages(hash_texts(contents), row, prompt, contents, _contents(shown), [])
-    return _with_images(found, images) if (images := _images_hash(shown)) else found
+    return _with_images(found, images_in(shown))
 
 
-def _images_hash(messages: list[Message]) -> int:
-    """0 if there are none."""
-    for message in messages:
-        if "images" in message:
-            return hash_texts(each.sha256 for each in images_in(messages))
-    return 0
+def _images_hash(images: list[Image]) -> int:
+    return hash_texts(each.sha256 for each in images) if images else 0
 
 
-def _with_images(text: Fingerprint, images: int, are_values: bool = False) -> Fingerprint:
+def _each_image(images: list[Image]) -> Sequence[int]:
+    return tuple(_hash(each.sha256) for each in images)
+
+
+def _with_images(text: Fingerprint, shown: list[Image], are_values: bool = False) -> Fingerprint:
     """Mixes the images into the hashes of the text, which then match only beside the same images.
 
     If they `are_values`, nothing else fills the prompt, so they alone identify the task."""
+    if not shown:
+        return text
+    images = _images_hash(shown)
     own = [END_OF_TEXT if each == END_OF_TEXT else each ^ images for each in text.sentences]
     if own:
         end = own.index(END_OF_TEXT)
         own = [images, *own[: end + 1], *([images, END_OF_TEXT] if are_values else own[end + 1 :])]
-    return Fingerprint(
-        text.key ^ images, text.row, text.prompt ^ images, text.question ^ images, own
-    )
+    key, prompt, question = (each ^ images for each in (text.key, text.prompt, text.question))
+    return Fingerprint(key, text.row, prompt, question, own, _each_image(shown))
 
 
 def row_fingerprint(task: Task) -> Fingerprint:
@@ -191,7 +197,8 @@ def row_fingerprint(task: Task) -> Fingerprint:
     whole, hashes = hash_texts(cells), [hash_texts([cell]) for cell in cells]
     values = [number for cell in hashes for number in (cell, END_OF_TEXT)]
     row = task.row.source if isinstance(task.row, MappedRow) else whole
-    return Fingerprint(whole, row, whole, whole, [*hashes, END_OF_TEXT, *values])
+    images = _each_image(row_images(task.row))
+    return Fingerprint(whole, row, whole, whole, [*hashes, END_OF_TEXT, *values], images)
 
 
 @dataclass(frozen=True)
@@ -217,7 +224,8 @@ class ColumnFingerprinter:
             return row_fingerprint(task)
         texts = _texts(column_value(task.row, name) for name in columns)
         shown, row = ["\n".join(texts)], _row_hash(task.row)
-        return _from_messages(hash_texts(texts), row, [{"role": "user"}], shown, shown, texts)
+        found = _from_messages(hash_texts(texts), row, [{"role": "user"}], shown, shown, texts)
+        return _with_images(found, row_images(task.row))
 
 
 def content_id(row: dict[str, Any]) -> int:

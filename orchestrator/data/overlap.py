@@ -113,6 +113,14 @@ class OverlapIndex:
         }
 
 
+def with_trained_images(
+    file: Fingerprints, indices: Iterable[int], training: Iterable[Fingerprint]
+) -> list[int]:
+    """Those of the tasks that have only images which are trained on, with whatever text."""
+    trained = {image for row in training for image in row.images} if file.images else set()
+    return [i for i in indices if i in file.images and trained.issuperset(file.images[i])]
+
+
 def _texts_and_values(row: Fingerprint) -> tuple[list[Sentences], list[Sentences]]:
     """The texts in which to look for another row, and the values by which this row is found."""
     runs = [list(run) for is_end, run in groupby(row.sentences, END_OF_TEXT.__eq__) if not is_end]

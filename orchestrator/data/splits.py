@@ -5,6 +5,7 @@ import random
 from array import array
 from base64 import b64decode, b64encode
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -20,6 +21,8 @@ from orchestrator.store.run_folder import RunFolder
 DEFAULT_HELD_OUT_SHARE = 0.1
 KEY_RANGE = 2**64
 INDEXED_AT_ONCE = 50_000
+KEPT_TOGETHER, KEPT_TOGETHER_ONE_IN = 20, 10
+"""Prompts that share images stay together up to this count, or this part of all if that is more."""
 NOTHING_TO_HOLD_OUT = (
     "there is only one distinct prompt, so none can be held out; "
     "add rows, check `prompt` (for an agent, `task_columns`), or name an `eval` file"
@@ -52,7 +55,8 @@ def split_rows(
 ) -> Split:
     """Holds out `size` prompts or, if `size` is below 1, that share of them.
 
-    Rows with the same prompt stay on one side. At least one prompt is held out, and at most half.
+    Rows with the same prompt stay on one side, and so do prompts that share an image, which are
+    ranked by that. At least one prompt is held out, and at most half.
     A share takes the prompts whose keys fall in that share of the key range, so no row's side
     depends on other rows. A count takes the lowest keys. Rows that an earlier run held out come
     first, and the rest are chosen from rows that no earlier run trained on."""
@@ -65,8 +69,15 @@ def split_rows(
     room = min(max(len(first_rows) // 2, len(kept)), len(first_rows) - 1, limit or len(rows))
     count = min(int(size), room)
     free = sorted(key for key in first_rows if key not in kept)
+    image_keys = _image_keys(rows, keys, len(first_rows))
+
+    def rank(key: int) -> int:
+        return image_keys.get(key, key)
+
+    if image_keys:
+        free.sort(key=rank)
     if size < 1:
-        wanted = free[: bisect_left(free, size * KEY_RANGE)]
+        wanted = free[: bisect_left(free, size * KEY_RANGE, key=rank)]
         chosen = [*kept, *_never_trained(wanted, first_rows, rows, earlier)][:room]
     else:
         chosen = list(kept)[:count]
@@ -74,7 +85,10 @@ def split_rows(
         chosen += islice(_never_trained(free, first_rows, rows, earlier), missing)
         # If every row has been trained on, there is still a set, and its overlap is reported.
         chosen = chosen or free[:missing]
-    taken = set(chosen)
+    ranks = set(map(rank, chosen))
+    taken = {*chosen, *(key for key, image in image_keys.items() if image in ranks)}
+    if len(taken) == len(first_rows):  # an earlier split had every image on both sides
+        taken = set(chosen)
     train = array("q", (index for index, key in enumerate(keys) if key not in taken))
     return Split(train, array("q", (first_rows[key] for key in chosen)))
 
@@ -103,6 +117,32 @@ def _keys_by_prompt(rows: Fingerprints) -> Sequence[int]:
         while (joined := _lowest_by(sources, keys)) != keys:
             keys = _lowest_by(prompts, joined)
     return keys
+
+
+def _image_keys(rows: Fingerprints, keys: Sequence[int], prompts: int) -> dict[int, int]:
+    """By a prompt's key, one number for all the prompts that shared images connect it with.
+
+    An image that very many share, such as a logo or the one map that all ask about, connects none,
+    since holding it out would cost too much of the training."""
+    most = min(max(KEPT_TOGETHER, prompts // KEPT_TOGETHER_ONE_IN), prompts // 2)
+    uses = {(keys[index], image) for index, own in rows.images.items() for image in own}
+    counts = Counter(image for _, image in uses)
+    parents = {image: image for image, count in counts.items() if count <= most}
+
+    def lowest(image: int) -> int:
+        while parents[image] != image:
+            parents[image] = parents[parents[image]]
+            image = parents[image]
+        return image
+
+    first: dict[int, int] = {}
+    for key, image in uses:
+        if image in parents:
+            low, high = sorted((lowest(image), lowest(first.setdefault(key, image))))
+            parents[high] = low
+    found = {key: lowest(image) for key, image in first.items()}
+    sizes = Counter(found.values())
+    return {key: image for key, image in found.items() if sizes[image] <= most}
 
 
 def _lowest_by(groups: Sequence[int], keys: Sequence[int]) -> Sequence[int]:

@@ -20,7 +20,7 @@ from orchestrator.config.run import Config
 from orchestrator.config.section import HubData, ListedRows, is_python_source, referenced_stage
 from orchestrator.config.stages import UnloadedStageConfig
 from orchestrator.data.computed import ComputedReader, is_computed
-from orchestrator.data.overlap import OverlapIndex
+from orchestrator.data.overlap import OverlapIndex, with_trained_images
 from orchestrator.data.readers import RowReader
 from orchestrator.data.row_dataset import (
     RowDataSettings,
@@ -59,6 +59,7 @@ from orchestrator.validation.row_scan import (
 
 GENERATED_SAMPLE_SIZE = 64
 ALSO_TRAINED_ON = "also trained on"
+ABOUT_TRAINED_IMAGES = "about images that are trained on with other text"
 ROW_CODE_KEYS = ("map", "train", "eval", "data", "validation_data")
 """The keys whose import paths make rows."""
 
@@ -476,6 +477,7 @@ def _overlap_issues(
         for tasks in evaluated:
             if pairs := _matching_pairs(tasks, train):
                 yield _overlap_issue(tasks, train, pairs, is_withheld=False)
+            yield from _shared_image_issues(tasks, train, {index for index, _ in pairs})
     if base := history.own.trained.get(BASE_MODEL):
         for tasks in evaluated:
             if seen := sorted({index for index, _ in tasks.overlap.pairs(base)}):
@@ -521,6 +523,20 @@ def _overlap_issue(
     message = f"{_prompts_are(len(dict(pairs)), tasks)} {problem}, {effect}; {fix}"
     related = (key for key in dict.fromkeys(tasks.related + train.related) if key != tasks.key)
     return Issue(tasks.key, message, "warning", tuple(related))
+
+
+def _shared_image_issues(
+    tasks: TaskSelection, train: TaskSelection, overlapping: set[int]
+) -> Iterator[Issue]:
+    others = (index for index in tasks.indices if index not in overlapping)
+    trained = train.rows.scan.prompts.at(train.indices)
+    if seen := with_trained_images(tasks.rows.scan.prompts, others, trained):
+        message = (
+            f"{_prompts_are(len(seen), tasks)} {ABOUT_TRAINED_IMAGES} in `{train.key}` (such as "
+            f"{tasks.row_name(seen[0])}); to measure the gain on new images, evaluate on others"
+        )
+        related = (key for key in dict.fromkeys(tasks.related + train.related) if key != tasks.key)
+        yield Issue(tasks.key, message, "warning", tuple(related))
 
 
 def _prompts_are(count: int, tasks: TaskSelection) -> str:

@@ -16,7 +16,7 @@ from orchestrator.data.fingerprints import (
     prompt_fingerprint,
     row_fingerprint,
 )
-from orchestrator.data.overlap import OverlapIndex
+from orchestrator.data.overlap import OverlapIndex, with_trained_images
 from orchestrator.data.readers import rows_hash
 from orchestrator.data.row_dataset import RowDataSettings
 from orchestrator.data.splits import SplitRecord
@@ -29,7 +29,7 @@ from orchestrator.records import Task
 from orchestrator.stages.resources import Resources
 from orchestrator.store.inputs import hub_sources
 from orchestrator.store.run_folder import RunFolder
-from orchestrator.validation.data import ALSO_TRAINED_ON
+from orchestrator.validation.data import ABOUT_TRAINED_IMAGES, ALSO_TRAINED_ON
 from orchestrator.wording import counted
 
 log = logging.getLogger(__name__)
@@ -188,6 +188,10 @@ def _find_overlap(jobs: Jobs, record: SplitRecord) -> dict[str, list[str]]:
             pairs = OverlapIndex(file, indices).pairs(chain(*record.trained.values()))
             shared = {index for index, _ in pairs}
             found[name] = [tasks[n].id for n, index in enumerate(indices) if index in shared]
+            others = (index for index in indices if index not in shared)
+            seen = with_trained_images(file, others, chain(*record.trained.values()))
+            if seen and not any(ABOUT_TRAINED_IMAGES in each for each in own.run.plan.notices):
+                log.warning("%s has %s %s", name, counted(len(seen), "task"), ABOUT_TRAINED_IMAGES)
     return found
 
 

@@ -1,34 +1,39 @@
 """Images in rows: the cells that hold them, where messages show them, and what identifies them."""
 
-import base64
-import csv
-import json
-import pickle
-import shutil
-import tracemalloc
 from io import BytesIO
-from random import Random
-
-import pytest
-
 from orchestrator.config.run import Config
 from orchestrator.config.section import ImageColumns
 from orchestrator.data.computed import open_rows
+from orchestrator.data.fingerprints import ColumnFingerprinter
 from orchestrator.data.image_record import ImageRecord
-from orchestrator.data.messages import MessageError, read_content, read_messages
+from orchestrator.data.messages import MessageError
+from orchestrator.data.messages import read_content
+from orchestrator.data.messages import read_messages
 from orchestrator.data.overlap import OverlapIndex
 from orchestrator.data.preferences import read_pair
 from orchestrator.data.row_dataset import RowDataset
 from orchestrator.data.run_images import RunImages
+from orchestrator.data.run_images import changed_image_files
 from orchestrator.data.sft import sft_messages
 from orchestrator.environments.dataset import DatasetConfig
 from orchestrator.environments.evaluation_sets import environment_of_set
 from orchestrator.errors import InputError
-from orchestrator.images.files import file_content, pixels
+from orchestrator.images.files import file_content
+from orchestrator.images.files import pixels
+from orchestrator.images.files import read_image
 from orchestrator.images.messages import pieces_of
+from orchestrator.records import Task
 from orchestrator.validation.data import read_run_data
 from orchestrator.validation.image_rules import image_rules
 from orchestrator.validation.row_issues import missing_file_issue
+from random import Random
+import base64
+import csv
+import json
+import pickle
+import pytest
+import shutil
+import tracemalloc
 
 PIL = pytest.importorskip("PIL.Image")
 
@@ -422,3 +427,40 @@ def test_a_folder_of_classes_gives_each_image_its_folders_name(tmp_path):
     assert f"splits, such as {root}" in missing_file_issue("train", root.parent).message
     (root / "car/rows.parquet").touch()  # a copy of a hub's data set may have pictures too
     assert not rows.has_class_folders
+
+
+def questions(folder, pictures, each, **more):
+    for number in range(pictures):
+        (folder / f"{number}.png").write_bytes(png((number, 9, 9)))
+    pairs = ((n, k) for n in range(pictures) for k in range(each))
+    return [{"prompt": f"Is it {k}?", "images": [f"{n}.png", *more.values()]} for n, k in pairs]
+
+
+@pytest.mark.parametrize(("held_out", "more"), [(10, {}), (0.3, {}), (10, {"logo": "red.png"})])
+def test_a_split_keeps_the_questions_about_an_image_on_one_side(folder, held_out, more):
+    environment = built(write(folder, questions(folder, 20, 4, **more)), "train", held_out=held_out)
+    train, evaluated = (
+        [task.row["images"][0] for task in side]
+        for side in (environment.train_tasks, environment.eval_tasks)
+    )
+    assert not {*train} & {*evaluated}
+    assert len(train) == 4 * (20 - len({*evaluated}))
+    assert len(evaluated) == (10 if held_out == 10 else 80 - len(train))
+
+
+def test_an_image_that_half_of_the_rows_share_is_not_lost_to_training(folder):
+    environment = built(write(folder, questions(folder, 2, 30)), "train", held_out=5)
+    assert (len(environment.train_tasks), len(environment.eval_tasks)) == (55, 5)
+
+
+def test_validation_warns_of_an_evaluated_image_that_is_trained_on(folder):
+    rows = [{"prompt": "What is this?", "image": f"{name}.png"} for name in ("red", "blue")]
+    train = write(folder, [{"prompt": "Is it a cat?", "image": "my pics/blue.png"}], "train.jsonl")
+    config, _ = validated(folder, rows, True, train=train)
+    (issue,) = read_run_data(config, folder / "c.toml", trains=True).issues
+    assert "1 of 2 evaluation prompts is about images that are trained on" in issue.message
+
+
+def test_an_agents_tasks_with_one_question_differ_by_their_images():
+    rows = [{"question": "What is this?", "image": read_image(png(each))} for each in COLOURS]
+    assert len({ColumnFingerprinter()(Task("", row)).key for row in rows}) == 3
