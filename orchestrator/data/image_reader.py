@@ -31,12 +31,13 @@ from orchestrator.data.rows import (
     list_columns,
     row_to_json,
 )
-from orchestrator.data.run_images import ImageRules, UsualColumns, current_images
+from orchestrator.data.run_images import ImageRules, UsualColumns, current_images, require_own_file
 from orchestrator.images.files import ImageError
 from orchestrator.images.nested import convert_images
 from orchestrator.images.values import (
     image_parts,
     image_source,
+    is_at_hand,
     is_path,
     is_url,
     looks_like_image,
@@ -67,6 +68,7 @@ class ImageReader(RowReader):
         """For each usual column, the first row that is wrong if the column holds images."""
         self._passed_over: dict[str, int] = {}
         """For each usual column, the first row in which it holds something else."""
+        self._mapped_columns = frozenset[str]()
         self._is_folder, self._has_warned = is_folder_metadata(self.source), False
 
     def scan(self) -> Iterator[ParsedRow | FileMessage]:
@@ -80,6 +82,7 @@ class ImageReader(RowReader):
                 continue
             if first is None:
                 first, self.format = item.row, self._rows.format
+                self._mapped_columns = getattr(first, "written", frozenset())
                 yield from self._note_other_columns(item)
             # Most rows are told to have no image at the cost of this search.
             if not (reads_all or "mage" in item.text or "MAGE" in item.text):
@@ -93,8 +96,8 @@ class ImageReader(RowReader):
             except ImageError as error:
                 yield FileMessage(item.number, str(error))
         for column, number in self._passed_over.items():
-            if column not in self._image_columns and self._rules.usual is UsualColumns.SHOWN:
-                reason = f"`{column}` is not shown, since it has no path or bytes of an image"
+            if column not in self._image_columns and self._rules.must_show_images:
+                reason = f"`{column}` is not shown, since it names no image file that is there"
                 message = f"{reason}; if that is meant, set `images = false`"
                 yield FileMessage(number, message, is_error=False, is_warning=True)
         if first is not None and not has_named:
@@ -149,7 +152,7 @@ class ImageReader(RowReader):
         if not (values := listed_values(column_value(item.row, column))):
             return False
         self.has_candidates = True
-        if column in self._image_columns or any(looks_like_image(v, self._folders) for v in values):
+        if column in self._image_columns or any(self._is_image(v, item.row) for v in values):
             return True
         self._passed_over.setdefault(column, item.number)
         if column not in self._doubts:
@@ -159,25 +162,36 @@ class ImageReader(RowReader):
             )
         return False
 
+    def _is_image(self, value: Any, row: Row) -> bool:
+        """Many a text data set has the address of a picture that its prompts do without."""
+        if not looks_like_image(value, self._folders):
+            return False
+        is_optional = self._rules.usual is UsualColumns.SHOWN_IF_PRESENT
+        return not is_optional or is_at_hand(value, self._folders) or self._depends_on_images(row)
+
+    def _depends_on_images(self, row: Row) -> bool:
+        is_answered = self._columns.are_answered and row.get("messages") is None
+        return is_answered or asks_about_image(row)
+
     def _read_usual_column(
         self, item: ParsedRow, column: str, found: list[Image]
     ) -> Iterator[FileMessage]:
         """Adds to `found`, or says why not."""
         row, usual = item.row, self._rules.usual
         if not self._rules.shows_images:
-            is_answered = self._columns.are_answered and row.get("messages") is None
-            if usual is UsualColumns.TEXT_MODEL and (is_answered or asks_about_image(row)):
-                raise ImageError(
-                    f"the row has an image in `{column}`, but {usual.value}; choose a model that "
-                    f"sees or, {TO_LEAVE_OUT}"
+            if usual is not UsualColumns.OLDER_RUN and self._depends_on_images(row):
+                fix = (
+                    "install it" if usual is UsualColumns.NO_PILLOW else "choose a model that sees"
                 )
+                problem = f"the row has an image in `{column}`, but {usual.value}"
+                raise ImageError(f"{problem}; {fix} or, {TO_LEAVE_OUT}")
             reason = f"the images in `{column}` are not shown, since {usual.value}"
             yield from self._warn(item, f"{reason}; if that is meant, set `images = false`")
             return
         try:
             found += self._read_one_of_two(row, column, found)
         except ImageError as error:
-            if usual is UsualColumns.SHOWN:
+            if self._rules.must_show_images:
                 raise ImageError(f"{error} ({TO_LEAVE_OUT})") from None
             yield from self._warn(item, f"{error}. A model that sees needs it; {TO_LEAVE_OUT}")
             return
@@ -207,7 +221,7 @@ class ImageReader(RowReader):
     def _note_other_columns(self, item: ParsedRow) -> Iterator[FileMessage]:
         """Says so if the first row has images under a name that is not looked for."""
         usual = self._columns.usual
-        if not usual or self._rules.usual is not UsualColumns.SHOWN:
+        if not usual or not self._rules.must_show_images:
             return
         row = Row(item.row)
         if self._is_folder:
@@ -261,6 +275,8 @@ class ImageReader(RowReader):
         self.has_candidates = True
         try:
             source = image_source(value, self._folders)
+            if find_column(dict.fromkeys(self._mapped_columns), column.split(".")[0]) is None:
+                require_own_file(self.source, source, self._folders)
             return source if isinstance(source, Image) else self._loader.load(source)
         except ImageError as error:
             raise ImageError(f"`{column}`: {error}") from None

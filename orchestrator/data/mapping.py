@@ -11,7 +11,7 @@ from orchestrator.data.image_loading import read_once
 from orchestrator.data.python import describe_user_error, seeded_generators
 from orchestrator.data.readers import RowSource
 from orchestrator.data.rows import ABSENT, MalformedRowError, Row, parse_row, row_to_json
-from orchestrator.data.run_images import current_images
+from orchestrator.data.run_images import current_images, require_own_file
 from orchestrator.errors import InputError
 from orchestrator.heartbeat import beat
 from orchestrator.images.values import image_source
@@ -29,7 +29,7 @@ class RowMapper(ExitStack):
         self.written: set[str] = set()
         """The columns that the function has added or changed in any row."""
         self._function, self._nulls = load_function(import_path), dict.fromkeys(columns)
-        images = current_images()
+        images, self._source = current_images(), source
         self._folders, self._gives_pil_images = images.folders_of(source), images.rules.shows_images
         self._takes_index = _takes_index(self._function)
         self._async: tuple[ThreadPoolExecutor, asyncio.Runner] | None = None
@@ -75,6 +75,7 @@ class RowMapper(ExitStack):
             return value
         try:
             source = image_source(value, self._folders)
+            require_own_file(self._source, source, self._folders)
             image = source if isinstance(source, Image) else read_once(source)
         except InputError:
             return value

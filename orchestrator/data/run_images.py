@@ -1,5 +1,6 @@
 """Whether a run shows its rows' images unasked, and the image files that it depends on."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from orchestrator.config.kind import Needs
 from orchestrator.config.section import HubData, ListedRows
 from orchestrator.data.image_record import FileHashes, ImageRecord, present_hash, source_folder
 from orchestrator.data.readers import RowSource
+from orchestrator.images.files import ImageError
 
 
 class UsualColumns(Enum):
@@ -18,7 +20,9 @@ class UsualColumns(Enum):
 
     SHOWN = "shown"
     SHOWN_IF_READABLE = "the model is not known"
+    SHOWN_IF_PRESENT = "an endpoint may well be given only text"
     TEXT_MODEL = "the model cannot read images"
+    NO_PILLOW = "the `vision` extra is not installed"
     OLDER_RUN = "the run began without them"
 
 
@@ -36,7 +40,11 @@ class ImageRules(NamedTuple):
 
     @property
     def shows_images(self) -> bool:
-        return self.usual in (UsualColumns.SHOWN, UsualColumns.SHOWN_IF_READABLE)
+        return self.must_show_images or self.usual is UsualColumns.SHOWN_IF_READABLE
+
+    @property
+    def must_show_images(self) -> bool:
+        return self.usual in (UsualColumns.SHOWN, UsualColumns.SHOWN_IF_PRESENT)
 
 
 DEFAULT_RULES = ImageRules()
@@ -96,3 +104,25 @@ _run: RunImages | None = None
 
 def current_images() -> RunImages:
     return _run or RunImages()
+
+
+def require_own_file(source: RowSource, image: object, folders: list[Path]) -> None:
+    """A stranger wrote the rows on the hub, so they may not name just any image on this machine."""
+    if not (isinstance(source, HubData) and isinstance(image, Path)):
+        return
+    if (folders[-1] / source.hub).is_dir():
+        return
+    from datasets.config import HF_DATASETS_CACHE
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    allowed = (*folders, HF_HUB_CACHE, HF_DATASETS_CACHE)
+    if not any(_plain(image).is_relative_to(_plain(each)) for each in allowed):
+        raise ImageError(
+            f"a data set on the hub may name only files in its download or in the working folder, "
+            f"and not {image!s:.300}; if you trust it, have a `map` write the path"
+        )
+
+
+def _plain(path: str | Path) -> Path:
+    """Without `..`. Links are left as they are, since the user made them."""
+    return Path(os.path.abspath(path))  # noqa: PTH100

@@ -20,7 +20,9 @@ ROLES = ("system", "user", "assistant")
 TEXT_PART_KEYS = {"type", "text", "annotations", "meta", "cache_control"}
 
 
-def as_prompt(value: Any, row_images: Sequence[Image] = (), sees_images: bool = True) -> list[Message]:
+def as_prompt(
+    value: Any, row_images: Sequence[Image] = (), sees_images: bool = True
+) -> list[Message]:
     """Reads what `prepare` returned. A malformed message is rejected, not shown as JSON.
 
     The model has had no say yet, so here an image part may name a file. One that has no image
@@ -46,7 +48,9 @@ def _has_placeholder(message: Any) -> bool:
     return _is_message(message) and any(map(is_placeholder, parts_of(message)))
 
 
-def as_messages(value: Any, sees_images: bool = True, folders: Sequence[Path] = ()) -> list[Message]:
+def as_messages(
+    value: Any, sees_images: bool = True, folders: Sequence[Path] = ()
+) -> list[Message]:
     """Any value other than messages becomes a user message, in JSON but for text and images."""
     if value is None or (isinstance(value, list) and not value):
         return []
@@ -96,7 +100,9 @@ def _is_message(value: Any) -> bool:
     return has_role and ("content" in value or "tool_calls" in value)
 
 
-def _as_plain_message(message: Mapping[str, Any], sees_images: bool, folders: Sequence[Path]) -> Message:
+def _as_plain_message(
+    message: Mapping[str, Any], sees_images: bool, folders: Sequence[Path]
+) -> Message:
     """An environment may give any data as a message's content, which is then shown as JSON."""
     content, listed = message.get("content"), message.get("images")
     takes_all = sees_images or has_parts(content)  # parts are never mere data

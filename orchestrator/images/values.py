@@ -139,6 +139,13 @@ def looks_like_image(value: Any, folders: Sequence[Path] = ()) -> bool:
     return False
 
 
+def is_at_hand(value: Any, folders: Sequence[Path]) -> bool:
+    """Whether an image is more than a URL, or the name of a file that is not there."""
+    if not isinstance(found := unwrapped(value), str) or not (is_url(found) or is_path(found)):
+        return True
+    return any(map(os.path.lexists, _places(found, folders)))
+
+
 def _inline_content(text: str) -> bytes | None:
     if text[:5].lower() == "data:":
         return data_url_content(text)

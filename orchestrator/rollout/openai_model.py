@@ -150,7 +150,9 @@ def _engine_error(error: EndpointError) -> Exception:
         return RunError(str(error))
     if error.kind == "too_long":
         return ContextLimitError(str(error))
-    return ReplyError(str(error), is_transient=error.kind not in ("refused", "no_images"))
+    if error.kind == "no_images":
+        return ReplyError(f"{error}, or set `images = false` for rows", is_transient=False)
+    return ReplyError(str(error), is_transient=error.kind != "refused")
 
 
 def _apply_stop_strings(reply: Reply, sampling: SamplingParams) -> Reply:

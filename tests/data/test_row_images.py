@@ -33,6 +33,7 @@ import json
 import pickle
 import pytest
 import shutil
+import sys
 import tracemalloc
 
 PIL = pytest.importorskip("PIL.Image")
@@ -464,3 +465,38 @@ def test_validation_warns_of_an_evaluated_image_that_is_trained_on(folder):
 def test_an_agents_tasks_with_one_question_differ_by_their_images():
     rows = [{"question": "What is this?", "image": read_image(png(each))} for each in COLOURS]
     assert len({ColumnFingerprinter()(Task("", row)).key for row in rows}) == 3
+
+
+def test_an_endpoint_is_asked_text_rows_whose_pictures_it_cannot_be_shown(folder, monkeypatch):
+    def asked(*images, prompt="Q"):
+        source = write(folder, [{"prompt": prompt, "image": each} for each in images])
+        config = Config(model={"base": "m"}, topology={"engine": "openai", "url": "http://127.0.0.1:9/v1"})  # fmt: skip
+        with RunImages(image_rules(config, folder / "c.toml", is_launched=True)).shared():
+            return prompts(source)
+
+    assert asked("http://127.0.0.1:9/a.png", "gone.png") == [["Q"]] * 2
+    assert asked("red.png") == [["[red]Q"]]
+    for images, prompt in ((("gone.png", "red.png"), "Q"), (("gone.png",), "<image>Q")):
+        with pytest.raises(InputError, match=r"rows\.jsonl:1: .*gone\.png"):
+            asked(*images, prompt=prompt)
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    assert asked("red.png") == [["Q"]]
+    with pytest.raises(InputError, match="`vision` extra is not installed; install it"):
+        asked("red.png", prompt="<image>Q")
+
+
+@pytest.mark.slow
+def test_a_data_set_on_the_hub_cannot_name_any_image_on_the_machine(folder, monkeypatch):
+    pytest.importorskip("datasets")
+    monkeypatch.chdir(folder / "my pics")
+    (folder / "own.py").write_text("def row(row): return {'image': '../' + row['image']}")
+
+    def read(image, **keys):
+        text = json.dumps({"prompt": "Q", "image": image})
+        monkeypatch.setattr("orchestrator.data.readers.read_hub", lambda _: iter([(1, text)]))
+        return prompts({"hub": "a/b", "split": "train"}, **keys)
+
+    assert read("red.png") == read("red.png", map=f"{folder}/own.py:row") == [["[red]Q"]]
+    for image in ("../red.png", str(folder / "red.png"), {"bytes": None, "path": "../red.png"}):
+        with pytest.raises(InputError, match="may name only files in its download"):
+            read(image)
