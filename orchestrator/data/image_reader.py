@@ -3,47 +3,44 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any
-
 from orchestrator.config.section import ImageColumns
 from orchestrator.data.fingerprints import hash_texts
-from orchestrator.data.image_cells import (
-    add_folder_columns,
-    asks_about_image,
-    decoded,
-    decoded_messages,
-    is_folder_metadata,
-    listed_values,
-    messages_in,
-    place_of,
-)
+from orchestrator.data.image_cells import add_folder_columns
+from orchestrator.data.image_cells import asks_about_image
+from orchestrator.data.image_cells import decoded
+from orchestrator.data.image_cells import decoded_messages
+from orchestrator.data.image_cells import is_folder_metadata
+from orchestrator.data.image_cells import listed_values
+from orchestrator.data.image_cells import messages_in
+from orchestrator.data.image_cells import place_of
 from orchestrator.data.image_loading import ImageLoader
 from orchestrator.data.image_record import source_folder
-from orchestrator.data.readers import ParsedRow, RowReader
-from orchestrator.data.rows import (
-    ABSENT,
-    FileMessage,
-    MappedRow,
-    Row,
-    column_value,
-    find_column,
-    list_columns,
-    row_to_json,
-)
-from orchestrator.data.run_images import ImageRules, UsualColumns, current_images, require_own_file
+from orchestrator.data.readers import ParsedRow
+from orchestrator.data.readers import RowReader
+from orchestrator.data.rows import ABSENT
+from orchestrator.data.rows import FileMessage
+from orchestrator.data.rows import MappedRow
+from orchestrator.data.rows import Row
+from orchestrator.data.rows import column_value
+from orchestrator.data.rows import find_column
+from orchestrator.data.rows import list_columns
+from orchestrator.data.rows import row_to_json
+from orchestrator.data.run_images import ImageRules
+from orchestrator.data.run_images import UsualColumns
+from orchestrator.data.run_images import current_images
+from orchestrator.data.run_images import require_own_file
 from orchestrator.images.files import ImageError
 from orchestrator.images.nested import convert_images
-from orchestrator.images.values import (
-    image_parts,
-    image_source,
-    is_at_hand,
-    is_path,
-    is_url,
-    looks_like_image,
-    unwrapped,
-)
+from orchestrator.images.values import image_parts
+from orchestrator.images.values import image_source
+from orchestrator.images.values import is_at_hand
+from orchestrator.images.values import is_path
+from orchestrator.images.values import is_url
+from orchestrator.images.values import looks_like_image
+from orchestrator.images.values import unwrapped
 from orchestrator.records import Image
+from pathlib import Path
+from typing import Any
 
 REFERENCE = "\0image"
 """The one key of the object that stands for an image in a row's text."""
@@ -69,6 +66,7 @@ class ImageReader(RowReader):
         self._passed_over: dict[str, int] = {}
         """For each usual column, the first row in which it holds something else."""
         self._mapped_columns = frozenset[str]()
+        self._first_without_file: int | None = None
         self._is_folder, self._has_warned = is_folder_metadata(self.source), False
 
     def scan(self) -> Iterator[ParsedRow | FileMessage]:
@@ -100,6 +98,9 @@ class ImageReader(RowReader):
                 reason = f"`{column}` is not shown, since it names no image file that is there"
                 message = f"{reason}; if that is meant, set `images = false`"
                 yield FileMessage(number, message, is_error=False, is_warning=True)
+        if self._first_without_file and self._image_columns:
+            reason = "the row names no image in `file_name`, so it has only its text; add one"
+            yield FileMessage(self._first_without_file, reason, is_error=False, is_warning=True)
         if first is not None and not has_named:
             reason = f"no row has the column `{named}` that `images` names"
             yield FileMessage(None, f"{reason}; the first has {list_columns(first)}")
@@ -130,6 +131,7 @@ class ImageReader(RowReader):
         if not found:
             self._require_no_tag(item)
             if self._is_folder:  # without the column that was added
+                self._first_without_file = self._first_without_file or item.number
                 item = item._replace(row=self._rows.parse(item.text, getattr(row, "source", 0)))
             yield item
             return

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from orchestrator.errors import did_you_mean_file
@@ -167,6 +168,8 @@ def _places(name: str, folders: Sequence[Path]) -> list[Path]:
         spellings = [name[scheme.end() :], unquote(name[scheme.end() :])]
     else:
         spellings = [name, name.strip().replace("\\", "/")]
+    if not name.isascii():  # macOS writes an accent as a character of its own
+        spellings += [normalize(form, spellings[1]) for form in ("NFC", "NFD")]
     return [
         folder / os.path.expanduser(each)  # noqa: PTH111 (never raises)
         for folder in folders

@@ -64,6 +64,8 @@ def test_grade_starts_without_torch():
 
 @pytest.mark.parametrize("template", starter_files())
 def test_init_writes_a_config_that_plans_and_never_overwrites(template, tmp_path):
+    if template == "shapes":
+        pytest.importorskip("PIL")  # or `validate` rightly warns
     config = Path(rlrun("init", template, "--dir", tmp_path).stderr.split()[3].rstrip(","))
     assert rlrun("validate", tmp_path, "--strict").exit_code == 0
     assert rlrun("plan", config).exit_code == 0

@@ -25,6 +25,8 @@ def path(tmp_path):
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=str)
 def test_every_example_plans_and_its_resolved_form_loads_back_equal(example, tmp_path):
+    if example.stem == "shapes":
+        pytest.importorskip("PIL")  # or `validate` rightly warns
     config = load_config(example)
     assert faults(example) == []
     planned = plan(example)

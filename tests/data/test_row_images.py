@@ -220,6 +220,13 @@ def test_a_set_need_not_have_the_column_that_it_inherits(folder):
     assert found == [["[red]Q"], ["[blue]Q"], ["Q"]]
 
 
+def test_a_folders_names_may_be_spelled_as_on_macos_and_a_missing_one_is_noted(folder, caplog):
+    (folder / "red.png").rename(folder / "cafe\N{COMBINING ACUTE ACCENT}.png")
+    write(folder, [{"file_name": "café.png"}, {"file_name": ""}], "metadata.jsonl")
+    assert prompts(str(folder), prompt="Q") == [["[red]Q"], ["Q"]]
+    assert "metadata.jsonl:2: the row names no image" in caplog.text
+
+
 def test_a_folder_of_images_is_read_through_its_metadata(folder):
     with (folder / "my pics/metadata.csv").open("w") as file:
         csv.writer(file).writerows([("file_name", "answer"), ("red.png", "r"), ("blue.png", "b")])
