@@ -3,44 +3,47 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from orchestrator.config.section import ImageColumns
-from orchestrator.data.fingerprints import hash_texts
-from orchestrator.data.image_cells import add_folder_columns
-from orchestrator.data.image_cells import asks_about_image
-from orchestrator.data.image_cells import decoded
-from orchestrator.data.image_cells import decoded_messages
-from orchestrator.data.image_cells import is_folder_metadata
-from orchestrator.data.image_cells import listed_values
-from orchestrator.data.image_cells import messages_in
-from orchestrator.data.image_cells import place_of
-from orchestrator.data.image_loading import ImageLoader
-from orchestrator.data.image_record import source_folder
-from orchestrator.data.readers import ParsedRow
-from orchestrator.data.readers import RowReader
-from orchestrator.data.rows import ABSENT
-from orchestrator.data.rows import FileMessage
-from orchestrator.data.rows import MappedRow
-from orchestrator.data.rows import Row
-from orchestrator.data.rows import column_value
-from orchestrator.data.rows import find_column
-from orchestrator.data.rows import list_columns
-from orchestrator.data.rows import row_to_json
-from orchestrator.data.run_images import ImageRules
-from orchestrator.data.run_images import UsualColumns
-from orchestrator.data.run_images import current_images
-from orchestrator.data.run_images import require_own_file
-from orchestrator.images.files import ImageError
-from orchestrator.images.nested import convert_images
-from orchestrator.images.values import image_parts
-from orchestrator.images.values import image_source
-from orchestrator.images.values import is_at_hand
-from orchestrator.images.values import is_path
-from orchestrator.images.values import is_url
-from orchestrator.images.values import looks_like_image
-from orchestrator.images.values import unwrapped
-from orchestrator.records import Image
 from pathlib import Path
 from typing import Any
+
+from orchestrator.config.section import ImageColumns
+from orchestrator.data.fingerprints import hash_texts
+from orchestrator.data.image_cells import (
+    add_folder_columns,
+    asks_about_image,
+    decoded,
+    decoded_messages,
+    is_folder_metadata,
+    listed_values,
+    messages_in,
+    place_of,
+)
+from orchestrator.data.image_loading import ImageLoader
+from orchestrator.data.image_record import source_folder
+from orchestrator.data.readers import ParsedRow, RowReader
+from orchestrator.data.rows import (
+    ABSENT,
+    FileMessage,
+    MappedRow,
+    Row,
+    column_value,
+    find_column,
+    list_columns,
+    row_to_json,
+)
+from orchestrator.data.run_images import ImageRules, UsualColumns, current_images, require_own_file
+from orchestrator.images.files import ImageError
+from orchestrator.images.nested import convert_images
+from orchestrator.images.values import (
+    image_parts,
+    image_source,
+    is_at_hand,
+    is_path,
+    is_url,
+    looks_like_image,
+    unwrapped,
+)
+from orchestrator.records import Image
 
 REFERENCE = "\0image"
 """The one key of the object that stands for an image in a row's text."""

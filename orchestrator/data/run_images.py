@@ -20,7 +20,7 @@ class UsualColumns(Enum):
 
     SHOWN = "shown"
     SHOWN_IF_READABLE = "the model is not known"
-    SHOWN_IF_PRESENT = "an endpoint may well be given only text"
+    SHOWN_IF_PRESENT = "the run may well be meant for text"
     TEXT_MODEL = "the model cannot read images"
     NO_PILLOW = "the `vision` extra is not installed"
     OLDER_RUN = "the run began without them"
@@ -115,7 +115,7 @@ def require_own_file(source: RowSource, image: object, folders: list[Path]) -> N
     from datasets.config import HF_DATASETS_CACHE
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    allowed = (*folders, HF_HUB_CACHE, HF_DATASETS_CACHE)
+    allowed = [*folders, Path(HF_HUB_CACHE), Path(HF_DATASETS_CACHE)]
     if not any(_plain(image).is_relative_to(_plain(each)) for each in allowed):
         raise ImageError(
             f"a data set on the hub may name only files in its download or in the working folder, "
@@ -123,6 +123,6 @@ def require_own_file(source: RowSource, image: object, folders: list[Path]) -> N
         )
 
 
-def _plain(path: str | Path) -> Path:
+def _plain(path: Path) -> Path:
     """Without `..`. Links are left as they are, since the user made them."""
     return Path(os.path.abspath(path))  # noqa: PTH100

@@ -163,7 +163,8 @@ class ImageFinder:
         if type(value).__name__ == "Image" and hasattr(value, "to_image_content"):  # of MCP's SDK
             return getattr(value, "path", None) or getattr(value, "data", None)
         if _is_pixel_array(value):
-            is_grid = 0 in value.shape or is_grid_of_codes(*value.shape[:2], highest=value.max())
+            height, width, _ = value.shape
+            is_grid = not height * width or is_grid_of_codes(height, width, value.max())
             return None if is_grid else self._if_seen(value, "an array of pixels")
         if _is_image_path(value) and self._sees_images:
             if not self._is_from_tool:

@@ -1,19 +1,16 @@
 """Decides what a run does with the images in its rows, from its models' `config.json`."""
 
+from pathlib import Path
+
 from orchestrator.config.run import Config
 from orchestrator.config.settings import Settings
 from orchestrator.data.image_record import ImageRecord
-from orchestrator.data.run_images import ImageRules
-from orchestrator.data.run_images import RunImages
-from orchestrator.data.run_images import UsualColumns
-from orchestrator.data.run_images import saved_image_files
+from orchestrator.data.run_images import ImageRules, RunImages, UsualColumns
 from orchestrator.images.files import has_pillow
 from orchestrator.models.support import sees_images
-from orchestrator.store.layout import IMAGES_FOLDER
-from orchestrator.store.layout import run_that_saved
+from orchestrator.store.layout import IMAGES_FOLDER, run_that_saved
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.validation.model import read_other_json
-from pathlib import Path
 
 
 def image_rules(config: Config, path: Path, is_launched: bool = False) -> ImageRules:
@@ -27,12 +24,13 @@ def image_rules(config: Config, path: Path, is_launched: bool = False) -> ImageR
         return ImageRules(UsualColumns.TEXT_MODEL).finding(record)
     if run and not record.working_folder and not (run / IMAGES_FOLDER).is_dir():
         return ImageRules(UsualColumns.OLDER_RUN)
+    is_for_text = not (record.working_folder or has_pillow())
     if all(view.settings.topology.is_remote for view in config.views):
-        is_shown = working_folder or has_pillow()
-        usual = UsualColumns.SHOWN_IF_PRESENT if is_shown else UsualColumns.NO_PILLOW
-        return ImageRules(usual, working_folder)
-    is_sure = is_launched or True in sights
-    usual = UsualColumns.SHOWN if is_sure else UsualColumns.SHOWN_IF_READABLE
+        usual = UsualColumns.NO_PILLOW if is_for_text else UsualColumns.SHOWN_IF_PRESENT
+    elif is_launched or True in sights:
+        usual = UsualColumns.SHOWN_IF_PRESENT if is_for_text else UsualColumns.SHOWN
+    else:
+        usual = UsualColumns.SHOWN_IF_READABLE
     return ImageRules(usual).finding(record)
 
 

@@ -17,11 +17,11 @@ from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, R
 from orchestrator.data.tasks import LEFT_OUT_RULE, RowStore, SeedList, TaskList, max_left_out
 from orchestrator.environments.base import Environment, InitialObservation
 from orchestrator.environments.grading import start_with_graders
-from orchestrator.environments.image_finder import has_pillow
 from orchestrator.environments.prompted import PromptedEnvironment
 from orchestrator.errors import InputError, describe_error
 from orchestrator.graders.environment import EnvironmentGraders
 from orchestrator.heartbeat import beat
+from orchestrator.images.files import has_pillow
 from orchestrator.images.messages import images_in
 from orchestrator.planning.plan import Job
 from orchestrator.records import Image, Task

@@ -1,40 +1,37 @@
 """Images in rows: the cells that hold them, where messages show them, and what identifies them."""
 
+import base64
+import csv
+import json
+import pickle
+import shutil
+import sys
+import tracemalloc
 from io import BytesIO
+from random import Random
+
+import pytest
+
 from orchestrator.config.run import Config
 from orchestrator.config.section import ImageColumns
 from orchestrator.data.computed import open_rows
 from orchestrator.data.fingerprints import ColumnFingerprinter
 from orchestrator.data.image_record import ImageRecord
-from orchestrator.data.messages import MessageError
-from orchestrator.data.messages import read_content
-from orchestrator.data.messages import read_messages
+from orchestrator.data.messages import MessageError, read_content, read_messages
 from orchestrator.data.overlap import OverlapIndex
 from orchestrator.data.preferences import read_pair
 from orchestrator.data.row_dataset import RowDataset
 from orchestrator.data.run_images import RunImages
-from orchestrator.data.run_images import changed_image_files
 from orchestrator.data.sft import sft_messages
 from orchestrator.environments.dataset import DatasetConfig
 from orchestrator.environments.evaluation_sets import environment_of_set
 from orchestrator.errors import InputError
-from orchestrator.images.files import file_content
-from orchestrator.images.files import pixels
-from orchestrator.images.files import read_image
+from orchestrator.images.files import file_content, pixels, read_image
 from orchestrator.images.messages import pieces_of
 from orchestrator.records import Task
 from orchestrator.validation.data import read_run_data
 from orchestrator.validation.image_rules import image_rules
 from orchestrator.validation.row_issues import missing_file_issue
-from random import Random
-import base64
-import csv
-import json
-import pickle
-import pytest
-import shutil
-import sys
-import tracemalloc
 
 PIL = pytest.importorskip("PIL.Image")
 
@@ -488,6 +485,8 @@ def test_an_endpoint_is_asked_text_rows_whose_pictures_it_cannot_be_shown(folder
             asked(*images, prompt=prompt)
     monkeypatch.setitem(sys.modules, "PIL", None)
     assert asked("red.png") == [["Q"]]
+    ((severity, *_),) = validated(folder, [{"prompt": "Q", "image": "gone.png"}], sees=True)[1]
+    assert severity == "warning"
     with pytest.raises(InputError, match="`vision` extra is not installed; install it"):
         asked("red.png", prompt="<image>Q")
 
