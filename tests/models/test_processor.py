@@ -129,12 +129,14 @@ def test_gemmas_stored_pan_and_scan_acts_as_in_the_plain_processor(vision_model,
         assert processor.token_count(image) <= processor.settings.cost().tokens
 
 
-@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
-def test_the_image_processors_file_is_enough(vision_model, tmp_path, family):
+@pytest.mark.parametrize("family", KINDS)
+def test_the_image_processors_settings_are_enough(vision_model, tmp_path, family):
     folder = shutil.copytree(vision_model(family), tmp_path / "model")
     whole, image = processor_of(vision_model(family)), tiny_vision.image(1)
-    (folder / "processor_config.json").unlink()
-    (folder / "preprocessor_config.json").write_text(json.dumps(whole.settings.image))
+    (folder / "processor_config.json").unlink(missing_ok=True)
+    unnamed = {key: value for key, value in whole.settings.image.items() if "processor" not in key}
+    (folder / "preprocessor_config.json").write_text(json.dumps(unnamed))
+    assert processor_of(folder).grid(image) == whole.grid(image)
     assert processor_of(folder).expansion_ids(image) == whole.expansion_ids(image)
 
 

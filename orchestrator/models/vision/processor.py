@@ -28,12 +28,6 @@ _MARKS_IN_CONFIG = ("image", "video", "vision_start", "vision_end", "boi", "eoi"
 _OTHER_MARKS = re.compile(
     r"<fake_token_around_image>|<global-img>|<row_\d+_col_\d+>|<\|vision_pad\|>"
 )
-_IMAGE_PROCESSORS = {
-    "gemma3": ("gemma3", "Gemma3"),
-    "idefics3": ("idefics3", "Idefics3"),
-    "smolvlm": ("smolvlm", "SmolVLM"),
-}
-"""Their modules and names. All of Qwen's families use Qwen2-VL's."""
 _TEXT_KEYS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
@@ -197,7 +191,7 @@ def _load(source: "ModelSource", settings: ProcessorSettings) -> Any:
     accepted = inspect.signature(family.__init__).parameters
     arguments = {key: value for key, value in settings.own.items() if key in accepted}
     arguments |= dict.fromkeys(family.get_attributes())
-    arguments["image_processor"] = _image_processor(config.model_type).from_dict(
+    arguments["image_processor"] = _image_processor(str(settings.family)).from_dict(
         dict(settings.image)
     )
     arguments["tokenizer"] = source.tokenizer()  # a new one, since some processors change theirs
@@ -209,11 +203,11 @@ def _load(source: "ModelSource", settings: ProcessorSettings) -> Any:
         return for_images(**arguments)
 
 
-def _image_processor(model_type: str) -> Any:
+def _image_processor(family: str) -> Any:
     """Imported from its own module, since `transformers` 5.17 hides it without torchvision."""
-    module, name = _IMAGE_PROCESSORS.get(model_type, ("qwen2_vl", "Qwen2VL"))
+    module = "qwen2_vl" if family == "Qwen2VL" else family.lower()
     own = import_module(f"transformers.models.{module}.image_processing_pil_{module}")
-    return getattr(own, f"{name}ImageProcessorPil")
+    return getattr(own, f"{family}ImageProcessorPil")
 
 
 def _accept(*_: object) -> None:

@@ -12,14 +12,21 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 from orchestrator.errors import InputError
+from orchestrator.models.families import VISION_FAMILIES
 
 IMAGE_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
 PROCESSOR_FILES = (IMAGE_FILE, PROCESSOR_FILE, "video_preprocessor_config.json")
 BUDGET_KEYS = ("size", "do_image_splitting", "min_pixels", "max_pixels")
+_FAMILIES = dict.fromkeys(VISION_FAMILIES, "Qwen2VL") | {
+    "gemma3": "Gemma3",
+    "idefics3": "Idefics3",
+    "smolvlm": "SmolVLM",
+}
+"""The image processor for each `model_type`. All of Qwen's use Qwen2-VL's."""
 _TOKEN_COUNT_KEYS = {
-    "Idefics3ImageProcessor": "image_seq_len",
-    "SmolVLMImageProcessor": "image_seq_len",
-    "Gemma3ImageProcessor": "image_seq_length",
+    "Idefics3": "image_seq_len",
+    "SmolVLM": "image_seq_len",
+    "Gemma3": "image_seq_length",
 }
 
 
@@ -37,6 +44,9 @@ class ProcessorSettings:
     """The content of `processor_config.json`, which newer checkpoints nest the image's in."""
     image: Mapping[str, Any]
     """The image processor's."""
+    family: str | None
+    """That of the image processor, if it is known. It follows from the model, since the files name
+    a class in many ways, or not at all."""
     changed: Mapping[str, Any] = field(default_factory=dict)
     """Those of `image` that the budget has set."""
 
@@ -45,7 +55,7 @@ class ProcessorSettings:
             return self
         if not (sizing := self._sizing()):
             raise InputError(
-                f"model.max_pixels: rlrun does not know how to give a budget to {self.kind}; "
+                "model.max_pixels: rlrun does not know how to give a budget to this model; "
                 "leave the key out, or change the size in the processor's own files"
             )
         if max_pixels < sizing.least_pixels:
@@ -76,12 +86,6 @@ class ProcessorSettings:
         return {name: f"{json.dumps(each, indent=2)}\n".encode() for name, each in files.items()}
 
     @property
-    def kind(self) -> str:
-        """The image processor's class, whatever its back end."""
-        name = str(self.image.get("image_processor_type") or "this image processor")
-        return name.removesuffix("Fast").removesuffix("Pil")
-
-    @property
     def counts_patches_exactly(self) -> bool:
         """Whether the image processor's `get_number_of_image_patches` decides an image's tokens."""
         sizing = self._sizing()
@@ -98,18 +102,18 @@ class ProcessorSettings:
     def _sizing(self) -> "_Sizing | None":
         image, size = self.image, self.image.get("size")
         size = size if isinstance(size, Mapping) else {}
-        match self.kind:
-            case "Idefics3ImageProcessor" | "SmolVLMImageProcessor":
+        match self.family:
+            case "Idefics3" | "SmolVLM":
                 tile = (image.get("max_image_size") or {}).get("longest_edge") or 364
                 is_split = image.get("do_image_splitting", True)
                 return _Tiles(tile, (size.get("longest_edge") or 4 * 364) if is_split else tile)
-            case "Qwen2VLImageProcessor" | "Qwen2_5_VLImageProcessor":
+            case "Qwen2VL":
                 return _Patches(
                     image.get("patch_size", 14) * image.get("merge_size", 2),
                     image.get("min_pixels") or size.get("shortest_edge") or 56 * 56,
                     image.get("max_pixels") or size.get("longest_edge") or 28 * 28 * 1280,
                 )
-            case "Gemma3ImageProcessor":
+            case "Gemma3":
                 return _Fixed(size.get("height", 224) * size.get("width", 224))
         return None
 
@@ -131,11 +135,11 @@ def read_settings(find_file: Callable[[str], Path | None]) -> ProcessorSettings 
     image = own.get("image_processor") or read(IMAGE_FILE)
     if not image:
         return None
-    settings = ProcessorSettings(own, image)
-    if (key := _TOKEN_COUNT_KEYS.get(settings.kind)) and key not in own:
-        count = _tokens_of_tower(read("config.json"))
-        return replace(settings, own={**own, key: count}) if count else settings
-    return settings
+    config = read("config.json")
+    family = _FAMILIES.get(str(config.get("model_type")))
+    if (key := _TOKEN_COUNT_KEYS.get(family or "")) and (count := _tokens_of_tower(config)):
+        own = {key: count} | own
+    return ProcessorSettings(own, image, family)
 
 
 def _tokens_of_tower(config: Mapping[str, Any]) -> int | None:
