@@ -13,9 +13,16 @@ Size = tuple[int, int]
 ASSUMED_SIZE = 1024, 1024
 
 
-def costlier(*prompts: Sequence[Size]) -> Sequence[Size]:
-    """Of several prompts' images, those that any processor is likely to make most tokens of."""
-    return max(prompts, key=lambda sizes: (len(sizes), sum(map(math.prod, sizes))))
+def costliest(*prompts: Sequence[Size]) -> list[Sequence[Size]]:
+    """Of the prompts that have most images, those that some processor makes most tokens of. Qwen's
+    goes by their pixels, and SmolVLM's by how square they are, since it enlarges them."""
+    if not (found := [each for each in prompts if each]):
+        return []
+    largest = max(found, key=lambda sizes: (len(sizes), sum(map(math.prod, sizes))))
+    return [
+        largest,
+        max(found, key=lambda sizes: (len(sizes), sum(min(s) / max(s) for s in sizes))),
+    ]
 
 
 @dataclass(frozen=True)

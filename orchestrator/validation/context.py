@@ -14,7 +14,7 @@ from orchestrator.config.run import Config
 from orchestrator.config.section import referenced_stage
 from orchestrator.data.row_dataset import RowDataSettings
 from orchestrator.models.shape import Architecture, ModelShape
-from orchestrator.planning.images import ImageEstimate, Size, costlier
+from orchestrator.planning.images import ImageEstimate, Size
 from orchestrator.planning.inputs import PlanInputs
 from orchestrator.validation.data import RunData, read_run_data
 from orchestrator.validation.model import ModelJson, is_adapter, read_model_json, read_other_json
@@ -114,18 +114,22 @@ class RunContext:
         is_meant = bool(settings.model.max_pixels or settings.model.train_vision)
         is_on_cpu = not inputs.device(settings).is_gpu
 
-        def estimate(sizes: Sequence[Size], *tables: object) -> ImageEstimate | None:
+        def count_tokens(sizes: Sequence[Size]) -> int:
+            return sum(cost.tokens for cost in map(processor.cost, sizes) if cost)
+
+        def estimate(prompts: Sequence[Sequence[Size]], *tables: object) -> ImageEstimate | None:
             is_named = any(getattr(each, "images", None) for each in tables)
             may_be_unseen = not (data.prompt_images or data.row_images) or data.has_unread_rows
             is_expected = (is_meant or is_named) and may_be_unseen
+            sizes = max(prompts, key=count_tokens, default=())
             return ImageEstimate.of(processor, sizes, int(later), is_expected, is_on_cpu)
 
         tasks = *settings.environment, *settings.evaluation.sets
-        prompts = estimate(costlier(data.prompt_images, *drawn), *tasks) if tasks else None
+        prompts = estimate([*data.prompt_images, *drawn], *tasks) if tasks else None
         spec, rows = stage.spec, None
         if isinstance(spec, RowDataSettings):
             games = (each * settings.max_turns for each in drawn if spec.demonstration_count)
-            rows = estimate(costlier(data.row_images, *games), spec)
+            rows = estimate([*data.row_images, *games], spec)
         return replace(inputs, prompt_images=prompts, row_images=rows)
 
 

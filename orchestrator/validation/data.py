@@ -33,7 +33,7 @@ from orchestrator.data.slices import no_such_column
 from orchestrator.data.splits import BASE_MODEL, NOTHING_TO_HOLD_OUT, split_rows
 from orchestrator.environments.history import SplitHistory
 from orchestrator.errors import InputError, describe_error
-from orchestrator.planning.images import Size, costlier
+from orchestrator.planning.images import Size, costliest
 from orchestrator.validation.image_rules import image_rules
 from orchestrator.validation.row_issues import (
     RowUsage,
@@ -100,9 +100,9 @@ class StageData:
     """The number of tasks by key where it is known, after the split and before `instances`."""
     longest_prompt_characters: int | None = None
     longest_row_characters: int | None = None
-    prompt_images: Sequence[Size] = ()
-    """The sizes of the images in the prompt that has most. `row_images` is of a stage's rows."""
-    row_images: Sequence[Size] = ()
+    prompt_images: Sequence[Sequence[Size]] = ()
+    """The sizes of the images in the costliest prompts. `row_images` is of a stage's rows."""
+    row_images: Sequence[Sequence[Size]] = ()
     rows_with_images: dict[str, str] = field(default_factory=dict)
     """By the key of each file whose messages have images, the first such row."""
     has_unread_rows: bool = False
@@ -387,10 +387,10 @@ class _StageReader:
         data, length = self._data, rows.scan.longest_characters
         if rows.usage.requirements.row_kind:
             data.longest_row_characters = _longer(data.longest_row_characters, length)
-            data.row_images = costlier(data.row_images, rows.scan.image_sizes)
+            data.row_images = costliest(*data.row_images, *rows.scan.image_sizes)
         else:
             data.longest_prompt_characters = _longer(data.longest_prompt_characters, length)
-            data.prompt_images = costlier(data.prompt_images, rows.scan.image_sizes)
+            data.prompt_images = costliest(*data.prompt_images, *rows.scan.image_sizes)
         if rows.file and (number := rows.scan.first_with_images):
             data.rows_with_images[rows.key] = rows.row_name(number)
         for cause, issue in absent_column_issues(rows):

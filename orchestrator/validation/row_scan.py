@@ -42,7 +42,7 @@ from orchestrator.data.tasks import MAX_LEFT_OUT, max_left_out
 from orchestrator.errors import GraderError
 from orchestrator.graders.gold import first_present_column
 from orchestrator.images.messages import images_in
-from orchestrator.planning.images import Size, costlier
+from orchestrator.planning.images import Size, costliest
 from orchestrator.records import Task
 
 MAX_SHOWN_ERRORS = 5
@@ -146,8 +146,8 @@ class Scan:
     """The length of the longest prompt, or of the longest whole row that a stage trains on."""
     first_with_images: int | None = None
     """The number of the first row whose messages have an image."""
-    image_sizes: Sequence[Size] = ()
-    """Those of the row that has the most images, and then the most pixels."""
+    image_sizes: Sequence[Sequence[Size]] = ()
+    """Those of each row that may take the most tokens."""
 
 
 def scan_file(path: str, requirements: RowRequirements) -> Scan:
@@ -274,7 +274,7 @@ class _Scanner:
             # Without Pillow, no size is known.
             sizes = [(each.width, each.height) for each in images if each.width]
             scan.first_with_images = scan.first_with_images or number
-            scan.image_sizes = costlier(scan.image_sizes, sizes)
+            scan.image_sizes = costliest(*scan.image_sizes, sizes)
 
     def _add_rendering_error(self, number: int, task: Task, error: RowError) -> None:
         """Rendering stops at its first error, but the row may lack several columns."""

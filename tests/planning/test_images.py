@@ -176,3 +176,12 @@ def test_an_adapter_is_merged_before_a_stage_that_adapts_the_tower_too(path):
         assert ("then merged" in " ".join(result.output.split())) == is_merged
     fault = only_fault(path, ONE_TILE, "model.lora={}", "model.quantization=nf4", stages)
     assert "model.train_vision: must be the same in every training stage" in fault
+
+
+def test_a_small_square_image_takes_more_tiles_than_a_large_wide_one(path):
+    images = pytest.importorskip("PIL.Image")
+    for name, size in (("wide.png", (900, 300)), ("square.png", (20, 20))):
+        images.new("RGB", size).save(path.with_name(name))
+    own = [{"prompt": "?", "completion": "1", "image": f"{n}.png"} for n in ("wide", "square")]
+    write_lines(path.with_name("rows.jsonl"), own)
+    assert plan(path, SFT, "environment=")["images"]["tiles"] == 17
