@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
 from orchestrator.data.messages import has_parts, read_messages
-from orchestrator.data.row_images import with_row_images
+from orchestrator.data.row_images import IMAGE_TAG, with_row_images
 from orchestrator.environments.base import StepResult
 from orchestrator.environments.image_finder import ImageFinder, MediaError, stands_for_image
 from orchestrator.errors import InputError, RunError, did_you_mean
@@ -26,15 +26,17 @@ def as_prompt(
     """Reads what `prepare` returned. A malformed message is rejected, not shown as JSON.
 
     The model has had no say yet, so here an image part may name a file. One that has no image
-    stands for the next of `row_images`, as in TRL."""
+    stands for the next of `row_images`, as in TRL, and so does a tag, as in verl."""
     parts = value if isinstance(value, list | tuple) else [value]
     if any(map(_holds_function, parts)):
         raise InputError("`prepare` returned a function; return the prompt, and set `self.tools`")
     for part in parts:
         if isinstance(part, Mapping) and part.get("role") in ROLES and not _is_message(part):
             raise InputError(f"`prepare` returned a message without `content`: {part!r:.80}")
-    if row_images and any(map(_has_placeholder, parts)):
-        value = with_row_images(list(parts), row_images)
+    if row_images:
+        listed = [{"role": "user", "content": value}] if isinstance(value, str) else list(parts)
+        if any(map(_has_placeholder, listed)) or _has_only_tags(listed):
+            value = with_row_images(listed, row_images)
     if not (messages := as_messages(value, sees_images, [Path()])):
         raise InputError("`prepare` returned no prompt")
     return messages
@@ -46,6 +48,14 @@ def _holds_function(value: Any) -> bool:
 
 def _has_placeholder(message: Any) -> bool:
     return _is_message(message) and any(map(is_placeholder, parts_of(message)))
+
+
+def _has_only_tags(messages: list[Any]) -> bool:
+    """Whether the user's text asks for images that the messages do not carry."""
+    if not all(_is_message(each) and isinstance(each.get("content"), str) for each in messages):
+        return False
+    asked = (each["content"] for each in messages if each["role"] == "user")
+    return any(IMAGE_TAG in text for text in asked) and not any("images" in m for m in messages)
 
 
 def as_messages(

@@ -12,6 +12,7 @@ import pytest
 from orchestrator.environments.image_finder import MAX_IMAGES, MediaError
 from orchestrator.environments.mcp.content import result_pieces as mcp_pieces
 from orchestrator.environments.observations import as_messages, as_prompt, result_pieces
+from orchestrator.environments.python.environment import EpisodeFactory, PythonEnvironment
 from orchestrator.environments.tools import Toolbox
 from orchestrator.errors import InputError
 from orchestrator.images.files import read_image
@@ -180,6 +181,24 @@ def test_a_cut_and_a_join_keep_every_image():
     seat = Seat("a", model, Player("a", None, None), False, max_observation_tokens=1)
     seat.observe([*as_messages(["ab", png(1), "cdefgh", png(2)]), *as_messages(png(3))], False)
     assert list(map(shown, seat.messages)) == [["ab", 1, "c", 2, "\n\n", 3]]
+
+
+def test_a_tag_in_a_prompt_stands_for_the_rows_picture():
+    for prompt in ("Is <image> red?", [{"role": "user", "content": "Is <image> red?"}]):
+        assert shown(as_prompt(prompt, [read_image(png(7))])[0]) == ["Is ", 7, " red?"]
+        assert as_prompt(prompt)[0]["content"] == "Is <image> red?"
+
+
+def test_preflight_warns_of_a_rows_picture_that_is_not_shown(tmp_path, caplog):
+    (source := tmp_path / "own.py").write_text(
+        "class Own:\n def __init__(self, task): self.task = task\n"
+        " def prepare(self): return self.task['prompt']\n def grade(self, _): return 1"
+    )
+    environment = PythonEnvironment("own", [], [], EpisodeFactory(f"{source}:Own", {}), None)
+    for prompt, warnings in (("<image>", 0), ("What?", 1), ("Who?", 1)):
+        row = {"prompt": prompt, "image": read_image(png(7))}
+        asyncio.run(environment.self_test(Task("a", row)))
+        assert caplog.text.count("none of the row's images") == warnings
 
 
 def test_a_rows_picture_that_is_passed_on_unread_is_the_same_file():

@@ -99,7 +99,7 @@ class PythonEnvironment(Environment):
         self._factory, self.capacity = factory, capacity
         self._tasks_are_seeds = isinstance(eval_tasks, SeedList)
         self._initial: dict[str, InitialObservation] = {}
-        self._has_shown_traceback = False
+        self._has_shown_traceback = self._has_warned_of_images = False
 
     async def self_test(self, task: Task) -> None:
         episode = self.open(task, group_seed=0, seed=0)
@@ -121,6 +121,14 @@ class PythonEnvironment(Environment):
         if self.seating:
             own = {str(first): opening} | opening.others
             prompts = [own[seat] for seat in self.seating.trained_seats if own[seat].messages]
+        is_unseen = row_images(task.row) and not any(images_in(p.messages) for p in prompts)
+        if is_unseen and not self._has_warned_of_images:
+            self._has_warned_of_images = True
+            log.warning(
+                "%s: the prompt that `prepare` returns has none of the row's images; unless a "
+                "later turn shows them, return them from `task`, as in [image, text]",
+                task.origin,
+            )
         if prompts:
             self._initial[task.id] = max(
                 prompts, key=lambda each: (len(images_in(each.messages)), len(str(each.messages)))
