@@ -17,7 +17,8 @@ from orchestrator.records import Task
 PICTURE_SIDE = 256
 CENTERS = {"left": 56, "right": 200}
 COLORS = ("red", "green", "blue", "yellow", "purple", "black")
-QUESTION, REPLY_START = "Is the shape on the left or the right?", "The shape is on the"
+QUESTION = "Is the shape on the right or the left side of the image?"
+REPLY_START = "It is on the"
 # Only the first word after the started reply counts, so there is no wording to learn.
 GRADER = {"kind": "regex", "pattern": rf"^{REPLY_START} (\w+)", "answer": "answer"}
 

@@ -66,6 +66,6 @@ def test_the_pictures_files_never_change():
 )
 def test_only_the_first_word_counts(rest, reward):
     environment = shapes(2, 2)
-    task, reply = environment.eval_tasks[0], Attempt(f"The shape is on the{rest}")
+    task, reply = environment.eval_tasks[0], Attempt(f"It is on the{rest}")
     assert task.row["answer"] == "left"
     assert asyncio.run(environment.graders.grade(task, reply)).reward == reward

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoProcessor, Idefics3ForConditionalGeneration
 
 from orchestrator.bundled import CONFIGS
-from orchestrator.environments.shapes import GRADER
+from orchestrator.environments.shapes import GRADER, REPLY_START
 from orchestrator.images.files import file_content, pixels
 from orchestrator.validation.runner import load_config
 from tests.project import Run, rlrun, write_lines
@@ -76,12 +76,14 @@ def shuffled(tasks, tmp_path_factory):
     return folder / "config.toml"
 
 
+def first_word(reply):
+    return reply.removeprefix(REPLY_START).split()[0].strip(".,")
+
+
 def first_words(run, is_trained):
     """What each held-out reply has after its start."""
     rollouts = (each for each in run.rollouts("eval") if bool(each["step"]) == is_trained)
-    return {
-        each["task_id"]: each["messages"][-1]["content"].split()[5].strip(".,") for each in rollouts
-    }
+    return {each["task_id"]: first_word(each["messages"][-1]["content"]) for each in rollouts}
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -99,13 +101,6 @@ def test_with_shuffled_pictures_nothing_is_gained(shuffled):
     assert run.summary["improvement"]["ci95"][0] <= 0
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_with_shuffled_pictures_the_trained_model_is_at_chance(trained, shuffled, seed):
-    folder, model = shuffled.with_name(f"scored-{seed}"), trained(seed).path / "model"
-    (scored,) = run_command(folder, "eval", shuffled, "--model", model).summary["evaluations"]
-    assert scored["ci95"][0] < 0.5 < scored["ci95"][1]
-
-
 def test_plain_transformers_gives_the_saved_model_the_summarys_score(trained, tasks):
     run, replies = trained(0), {}
     model = Idefics3ForConditionalGeneration.from_pretrained(
@@ -121,8 +116,15 @@ def test_plain_transformers_gives_the_saved_model_the_summarys_score(trained, ta
         inputs = processor(text=text, images=images, return_tensors="pt")
         ids = model.generate(**inputs, max_new_tokens=2, do_sample=False)
         reply = processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        replies[task.id] = reply.split()[0].strip(".,")
+        replies[task.id] = first_word(reply)
     score = fmean(replies[task.id] == task.row["answer"] for task in tasks[1])
     print(f"with plain transformers, the model scores {score:.3f}")
     assert replies == first_words(run, is_trained=True)
     assert score == pytest.approx(run.summary["evaluations"][-1]["mean_reward"])
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_with_shuffled_pictures_the_trained_model_is_at_chance(trained, shuffled, seed):
+    folder, model = shuffled.with_name(f"scored-{seed}"), trained(seed).path / "model"
+    (scored,) = run_command(folder, "eval", shuffled, "--model", model).summary["evaluations"]
+    assert scored["ci95"][0] < 0.5 < scored["ci95"][1]
