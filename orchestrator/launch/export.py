@@ -39,9 +39,8 @@ def export_checkpoint(path: Path, step: int | None, out: Path | None) -> Path:
         model = model.model_copy(update={"base": moved})
     jobs = {job["name"]: job for job in folder.planned()["jobs"]}
     start = base = ModelSource.of(model)
-    if (earlier := jobs.get(jobs[checkpoint.stage.name]["weights"])) and not earlier[
-        "saves_adapter"
-    ]:
+    earlier = jobs.get(jobs[checkpoint.stage.name]["weights"])
+    if earlier and not earlier["saves_adapter"]:
         start = base.trained_into(folder.path / earlier["output"])  # what an adapter applies to
     dtype = getattr(torch, run["dtype"] if model.dtype == "auto" else model.dtype)
 

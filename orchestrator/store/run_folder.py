@@ -315,11 +315,13 @@ class RunFolder:
     def planned(self) -> dict[str, Any]:
         """The content of `plan.json`. A run that was killed at its very start has no jobs yet."""
         try:
-            return dict(json.loads(self.plan.read_bytes()))
+            plan = dict(json.loads(self.plan.read_bytes()))
         except FileNotFoundError:
             return {"jobs": [], "stages": []}
         except (ValueError, TypeError):
             raise InputError(f"{self.plan} is damaged; `rlrun resume` rewrites it") from None
+        _add_missing_outputs(plan.get("jobs", ()))
+        return plan
 
     def plugin_files(self) -> dict[str, list[str]]:
         """For the file or module of each plug-in, its own file and then its helpers."""
@@ -383,6 +385,16 @@ class RunFolder:
 
     def checkpoints(self, stage: str) -> CheckpointFolder:
         return CheckpointFolder(self.path / "checkpoints" / stage)
+
+
+def _add_missing_outputs(jobs: Sequence[dict[str, Any]]) -> None:
+    """An older plan does not say which folder a job writes. It has only these kinds of stage."""
+    trained = [job for job in jobs if job.get("kind") in ("sft", "rl")]
+    for job in (job for job in jobs if "output" not in job):
+        if job in trained:
+            job["output"] = "model" if job is trained[-1] else f"stages/{job['name']}"
+        else:
+            job["output"] = f"exports/{job['name']}" if job.get("kind") == "export" else ""
 
 
 def utc_now() -> str:

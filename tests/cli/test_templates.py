@@ -1,6 +1,8 @@
 """Templates and `--var` in the commands."""
 
 import json
+import re
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -118,3 +120,5 @@ def test_each_setting_of_a_shipped_sweep_is_valid(tmp_path, source):
     settings = [["sweep=", f"{key}={json.dumps(value)}"] for value in values]
     assert [faults(path, *each) for each in settings] == [[]] * len(values)
     assert len({to_toml(load_config(path, each)) for each in settings}) == len(values) > 1
+    (example,) = re.findall(r"^# +rlrun sweep \S+ (.*)", path.read_text(), re.MULTILINE)
+    assert rlrun("validate", path, *shlex.split(example)).exit_code == 0

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from orchestrator.store.layout import FORMAT
@@ -35,3 +36,16 @@ def test_it_can_be_extended_with_its_optimiser(run):
     assert state["lm_head.weight.step"] == 3
     assert "rl: sampling and grading" in (run.path / "report.html").read_text()
     assert run.record["finished_jobs"]["rl"]["job_seconds"] > run.metrics[-1]["step_seconds"]
+
+
+def test_a_checkpoint_is_exported(run, tmp_path):
+    assert rlrun("export", run.path, "--step", 3, "-o", tmp_path / "out").exit_code == 0
+    exported, final = (load_file(each / "model.safetensors") for each in (tmp_path / "out", run.path / "model"))  # fmt: skip
+    torch.testing.assert_close(exported, final, atol=0, rtol=0)
+
+
+def test_a_fork_keeps_the_earlier_stage_and_trains_the_later_again(run, tmp_path):
+    assert rlrun("fork", run.path, "--step", 1, "--run-dir", tmp_path / "fork").exit_code == 0
+    fork = Run(tmp_path / "fork")
+    assert fork.record["finished_jobs"]["sft"] == run.record["finished_jobs"]["sft"]
+    assert [r["task_id"] for r in fork.rollouts("train")] == [r["task_id"] for r in run.rollouts("train")]  # fmt: skip
