@@ -16,7 +16,6 @@ from orchestrator.config.section import Product
 from orchestrator.config.stages import POLICY
 from orchestrator.config.training import TrainingConfig
 from orchestrator.errors import RunError
-from orchestrator.metrics.logger import StepLogger
 from orchestrator.models.adapters import read_layout
 from orchestrator.models.profiling import Stopwatch
 from orchestrator.planning.placement import samples_in_driver
@@ -37,6 +36,7 @@ from orchestrator.stages.evaluate import evaluate_sets
 from orchestrator.stages.models import Sampler, start_trainers
 from orchestrator.stages.outputs import discard_later_work, new_output
 from orchestrator.stages.resources import Resources
+from orchestrator.stages.step_logger import StepLogger
 from orchestrator.store.run_folder import TrainProgress
 from orchestrator.training.checkpointer import Checkpointer
 from orchestrator.training.spec import TrainerSpec

@@ -151,7 +151,7 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
         self._fresh_gap: dict[str, float | None] = {}
 
     async def batch(self, step: int) -> "RolloutBatch":
-        from orchestrator.metrics.logger import MAX_MEAN_LOGPROB_GAP
+        from orchestrator.stages.monitors import MAX_MEAN_LOGPROB_GAP
 
         batch = await self._collector.take(step)
         needs_check = self._rollout.max_staleness and self._last_gap > MAX_MEAN_LOGPROB_GAP

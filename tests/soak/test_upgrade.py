@@ -165,7 +165,9 @@ def test_its_starters_validate(release, monkeypatch):
 
 def test_its_config_keys_still_exist(release):
     def keys(root):
-        sections = re.split(r"^#+ ", (root / "docs/config-reference.md").read_text(), flags=re.MULTILINE)
+        sections = re.split(
+            r"^#+ ", (root / "docs/config-reference.md").read_text(), flags=re.MULTILINE
+        )
         rows = re.compile(r"^\| `(.+?)` \|", re.MULTILINE)
         return {(each.partition("\n")[0], key) for each in sections for key in rows.findall(each)}
 

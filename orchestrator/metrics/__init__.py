@@ -1,1 +1,0 @@
-"""Computes, records and monitors the metrics of training steps."""
