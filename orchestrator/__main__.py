@@ -10,11 +10,13 @@ def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
 
-    from orchestrator.cli.app import app
-    from orchestrator.cli.output import reporting_failed_writes
-    from orchestrator.runtime.hardware import GPU_ORDER
-    from orchestrator.runtime.output import filter_python_output, open_closed_streams
-    from orchestrator.runtime.shutdown import bounded_exit
+    from orchestrator.runtime.hardware import GPU_ORDER, gc_paused
+
+    with gc_paused():
+        from orchestrator.cli.app import app
+        from orchestrator.cli.output import reporting_failed_writes
+        from orchestrator.runtime.output import filter_python_output, open_closed_streams
+        from orchestrator.runtime.shutdown import bounded_exit
 
     # Python's last search for garbage takes a tenth of a short command, and frees nothing that
     # ending the process wouldn't.

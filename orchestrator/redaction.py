@@ -4,15 +4,14 @@ A secret is replaced by its variable's name in brackets, such as `[MY_TOKEN]`. R
 cutting or tokenising it.
 """
 
-import html
 import json
 import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from importlib import import_module
+from typing import Any, NamedTuple, TypeVar, cast
 from urllib.parse import quote, quote_plus, unquote
 
 Data = TypeVar("Data")
@@ -64,7 +63,7 @@ ESCAPES: tuple[Callable[[str], str], ...] = (
     lambda text: quote_plus(os.fsencode(text)),
     lambda text: re.sub("%[0-9A-F]{2}", lambda code: code[0].lower(), text),
     lambda text: shlex.quote(text + " ")[1:-2],
-    html.escape,
+    lambda text: import_module("html").escape(text),  # it loads two thousand entities
 )
 
 
@@ -119,8 +118,7 @@ def secret_listener(listener: Listener) -> Iterator[None]:
         _known.listeners.remove(listener)
 
 
-@dataclass(frozen=True, slots=True)
-class _Secret:
+class _Secret(NamedTuple):
     marker: str
     forms: frozenset[str]
     """The value, and the ways in which it may be escaped."""

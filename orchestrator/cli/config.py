@@ -17,7 +17,7 @@ from orchestrator.cli.output import (
     show_diagnostics,
     show_validation,
 )
-from orchestrator.cli.sweep import show_sweep_plan
+from orchestrator.runtime.hardware import gc_paused
 
 commands = typer.Typer()
 
@@ -67,7 +67,8 @@ def validate(
     variables: Vars = None,
 ) -> None:
     """Report every problem in configs and their data. It needs no GPU or network."""
-    from orchestrator.validation import folders
+    with gc_paused():
+        from orchestrator.validation import folders
 
     result = folders.validate_paths(paths, with_vars(overrides, variables), strict)
     show_validation(result.diagnostics, result.configs, form)
@@ -86,6 +87,7 @@ def plan(
 ) -> None:
     """Check a config, and print its jobs and their cost."""
     from orchestrator.cli.plans import plan_lines
+    from orchestrator.cli.sweep import show_sweep_plan
     from orchestrator.validation.runner import plan_or_raise, validate_config
 
     given = with_vars(overrides, variables)

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from orchestrator.config.section import (
+    Deferred,
     Fraction,
     NameOrImportPath,
     Section,
@@ -148,7 +149,7 @@ class AlgorithmConfig(Section):
     ones."""
     max_sampling_rounds: PositiveInt = 4
     """The most batches that dynamic sampling may draw for one step."""
-    critic: CriticConfig | None = None
+    critic: Deferred[CriticConfig] | None = None
     overlong_penalty: OverlongPenalty | None = None
     mask_truncated: bool = False
     """Leaves rollouts that hit a token limit out of the loss. They still count in their group's

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveI
 
 from orchestrator.config.kind import EngineKind
 from orchestrator.config.registry import ENGINES, load_kind
-from orchestrator.config.section import Section, Text, Url, VariableName
+from orchestrator.config.section import Deferred, Section, Text, Url, VariableName
 from orchestrator.config.traits import Trait
 
 SBATCH_SHORT_NAMES = {
@@ -136,8 +136,8 @@ class ComputeConfig(Section):
     max_restarts: Annotated[NonNegativeInt, Trait.OPERATIONAL, Trait.RUN_WIDE] = 3
     """How many times each of rlrun's long-lived child processes is restarted if it dies or stalls.
     After that, the run fails."""
-    slurm: Annotated[SlurmConfig | None, Trait.PLACEMENT] = None
-    ray: Annotated[RayConfig | None, Trait.PLACEMENT] = None
+    slurm: Annotated[Deferred[SlurmConfig] | None, Trait.PLACEMENT] = None
+    ray: Annotated[Deferred[RayConfig] | None, Trait.PLACEMENT] = None
 
 
 if TYPE_CHECKING:

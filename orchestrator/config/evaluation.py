@@ -8,6 +8,7 @@ from orchestrator.config.graders import Graders
 from orchestrator.config.rollout import StopStrings
 from orchestrator.config.section import (
     DataSource,
+    Deferred,
     Fraction,
     ImagesKey,
     ImportPath,
@@ -107,7 +108,7 @@ class Gate(Section):
 
 
 Gates = Annotated[
-    Annotated[Gate, Tag("<one>")] | Annotated[list[Gate], Tag("<several>")],
+    Annotated[Deferred[Gate], Tag("<one>")] | Annotated[list[Deferred[Gate]], Tag("<several>")],
     Discriminator(lambda value: "<several>" if isinstance(value, list) else "<one>"),
 ]
 
@@ -124,7 +125,7 @@ class EvaluationConfig(Measurement):
     slices: Annotated[list[Text] | None, Trait.OPERATIONAL] = None
     """Columns to report by, such as `["operation", "info.level"]`, in each set that has them. A
     slice that is clearly worse makes the verdict `mixed`."""
-    sets: list[EvaluationSet] = []
+    sets: list[Deferred[EvaluationSet]] = []
     """Named sets to evaluate on, in addition to each environment's held-out tasks."""
 
     def gates(self) -> list[tuple[str, Gate]]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cache, reduce
 from operator import or_
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, get_args
 
 from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler, TypeAdapter, ValidationInfo
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema, PydanticCustomError, PydanticKnownError, core_schema
 
@@ -125,12 +127,8 @@ class Needs:
 
 @cache
 def input_fields(section: type[Section]) -> dict[str, InputType]:
-    found: dict[str, InputType] = {}
-    for name, info in section.model_fields.items():
-        for input_type in InputType:
-            if _mentions(info.rebuild_annotation(), input_type):
-                found.setdefault(name, input_type)
-    return found
+    marks = {name: _marks(info) for name, info in section.model_fields.items()}
+    return {name: each for name in marks for each in reversed(InputType) if each in marks[name]}
 
 
 def _is_import_path(value: object) -> bool:
@@ -138,12 +136,16 @@ def _is_import_path(value: object) -> bool:
 
 
 def _products(section: Section, name: str) -> tuple[Product, ...]:
-    annotation = type(section).model_fields[name].rebuild_annotation()
-    return tuple(each for each in Product if _mentions(annotation, each))
+    marks = _marks(type(section).model_fields[name])
+    return tuple(each for each in Product if each in marks)
 
 
-def _mentions(annotation: Any, mark: object) -> bool:
-    return annotation is mark or any(_mentions(each, mark) for each in get_args(annotation))
+def _marks(info: FieldInfo) -> list[Enum]:
+    """The members of enums that are found anywhere in the field's annotation."""
+    parts = [info.annotation, *info.metadata]
+    for part in parts:
+        parts += get_args(part)
+    return [each for each in parts if isinstance(each, Enum)]
 
 
 class Kind(Section):

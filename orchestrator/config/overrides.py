@@ -1,7 +1,7 @@
 """Command-line overrides: `--set key=value`, and `--var name=value` for templates."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -110,8 +110,7 @@ def is_variable(override: str) -> bool:
     return override.startswith(VAR_PREFIX)
 
 
-@dataclass(frozen=True)
-class TemplateVariables:
+class TemplateVariables(NamedTuple):
     """The values of `--var name=value`, which are passed among the overrides as
     `var.name=value`."""
 

@@ -11,7 +11,7 @@ from orchestrator.config.kind import Needs
 from orchestrator.config.merging import overrides_of, stage_document
 from orchestrator.config.registry import DEFAULT_STAGE, EVALUATION_STAGE, STAGES, load_kind
 from orchestrator.config.resolved_stage import ResolvedStage
-from orchestrator.config.section import referenced_stage
+from orchestrator.config.section import Deferred, referenced_stage
 from orchestrator.config.settings import Settings, grader_weights
 from orchestrator.config.stages import STAGE_SECTIONS, StageConfig, Stages
 from orchestrator.config.sweep import SweepConfig
@@ -25,7 +25,7 @@ class Config(Settings):
     stages: Annotated[Stages, Field(max_length=MAX_STAGES)] = []
     """The stages to run, in order. Each starts from the latest weights of the policy. Default: one
     stage of RL."""
-    sweep: SweepConfig | None = None
+    sweep: Deferred[SweepConfig] | None = None
     tags: dict[str, str | bool | int | float] = {}
     """Your own labels, which are copied into the summary."""
     _resolved_stages: list[ResolvedStage] = []

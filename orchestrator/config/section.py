@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from types import GenericAlias
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -15,9 +16,13 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
     Tag,
+    TypeAdapter,
     field_validator,
 )
+from pydantic_core import CoreSchema, core_schema
 
 from orchestrator.images.class_folders import has_class_folders
 from orchestrator.redaction import mark_secret
@@ -82,6 +87,26 @@ class Section(BaseModel):
     def is_changed(self) -> bool:
         """Whether any value differs from its default."""
         return bool(self.model_fields_set) and self.model_dump() != type(self)().model_dump()
+
+
+class _BuiltOnUse:
+    """A Pydantic annotation that builds a table's schema only when a config has that table."""
+
+    def __get_pydantic_core_schema__(self, section: Any, _: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.with_info_plain_validator_function(
+            lambda table, info: section.model_validate(table, context=info.context),
+            serialization=core_schema.simple_ser_schema("any"),
+            metadata={"section": section},
+        )
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
+        listed: Any = GenericAlias(list, schema["metadata"]["section"])  # or it is not a `$ref`
+        return handler(TypeAdapter(listed).core_schema)["items"]
+
+
+_SectionT = TypeVar("_SectionT", bound=BaseModel)
+Deferred = Annotated[_SectionT, _BuiltOnUse()]
+"""A table that most configs lack. Building schemas is the largest part of a `validate`."""
 
 
 def empty_table() -> Any:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
     ConfigDict,
     Discriminator,
@@ -12,13 +13,13 @@ from pydantic import (
     JsonValue,
     PositiveFloat,
     PositiveInt,
-    RootModel,
     Tag,
 )
 
 from orchestrator.config.command import CommandSettings
 from orchestrator.config.kind import Needs
 from orchestrator.config.section import (
+    Deferred,
     InputType,
     Name,
     Section,
@@ -35,10 +36,11 @@ DEFAULT_MAX_SERVERS = 16
 """A server in Python or Node takes about 100 MB."""
 
 
-class ToolTable(RootModel[dict[str, JsonValue]]):
+class ToolTable(BaseModel):
     """A tool's JSON schema, in the form of OpenAI, Anthropic or MCP."""
 
-    model_config = ConfigDict(defer_build=True)
+    model_config = ConfigDict(extra="allow", defer_build=True)
+    __pydantic_extra__: dict[str, JsonValue]
 
 
 def is_schema_file(source: object) -> bool:
@@ -62,7 +64,7 @@ def _function_or_file(value: object) -> object:
 
 ToolSource = Annotated[
     Annotated[str, BeforeValidator(_function_or_file), Tag("<path>")]
-    | Annotated[ToolTable, Tag("<table>")],
+    | Annotated[Deferred[ToolTable], Tag("<table>")],
     Discriminator(lambda value: "<table>" if isinstance(value, dict | ToolTable) else "<path>"),
     InputType.CODE,
 ]
@@ -166,7 +168,7 @@ def _transport_of(table: Any) -> str:
 
 
 McpServer = Annotated[
-    Annotated[McpCommand, Tag("<command>")] | Annotated[McpUrl, Tag("<url>")],
+    Annotated[Deferred[McpCommand], Tag("<command>")] | Annotated[Deferred[McpUrl], Tag("<url>")],
     Discriminator(_transport_of),
     BeforeValidator(_with_one_transport),
 ]

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from orchestrator.config.section import Section, Text, VariableName
+from orchestrator.config.section import Deferred, Section, Text, VariableName
 
 
 class WandbConfig(Section):
@@ -33,6 +33,6 @@ class TrackingConfig(Section):
 
     tensorboard: bool = False
     """Writes `tensorboard/` in the run folder. It needs the `tensorboard` extra."""
-    wandb: WandbConfig | None = None
+    wandb: Deferred[WandbConfig] | None = None
     timeout_s: Annotated[float, Field(gt=0, le=86400)] = 60.0
     """A tracker that takes longer than this to start, to log a step or to finish is dropped."""

@@ -1,17 +1,14 @@
-"""Renders Jinja over a row, for prompts, observations and judges' rubrics."""
+"""Compiles a `RowTemplate` with Jinja, in a sandbox, and finds the columns that it reads."""
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import StrictUndefined, Template, TemplateSyntaxError, UndefinedError, meta, nodes
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from orchestrator.data.rows import ABSENT, column_value, find_column
+from orchestrator.data.rows import find_column
 from orchestrator.errors import InputError, describe_error
 from orchestrator.records import Image
 
@@ -79,36 +76,19 @@ del JINJA.filters["random"], JINJA.globals["lipsum"]  # their output would not d
 JINJA.tests["none"] = lambda value: value is None or isinstance(value, _Null)
 
 
-@dataclass(frozen=True)
-class RowTemplate:
-    """A compiled template, and the columns that it reads."""
-
+class CompiledTemplate(NamedTuple):
     template: Template
     names: frozenset[str]
     columns: tuple[str, ...]
-    """The columns that a row must have. A nested one is written `a.b`."""
     all_columns: tuple[str, ...]
-    """The required and the optional columns, in the order in which the template names them."""
-    pieces: tuple[tuple[str, bool], ...] | None
-    """For a template of only text and `{{ name }}`: each piece, and whether it is a name."""
-
-    def values(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """The values that the template reads from the row, by column."""
-        return {c: v for c in self.all_columns if (v := _nearest_value(row, c)) is not ABSENT}
 
     def render(self, row: Mapping[str, Any]) -> str:
-        values = {
-            n: _column(row, key) for n in self.names if (key := find_column(row, n)) is not None
-        }
-        if self.pieces:  # Jinja takes longer to set up than these take to fill in
-            texts = [values.get(text) if is_name else text for text, is_name in self.pieces]
-            with suppress(TypeError):  # a value is missing, or is not text
-                return "".join(texts)  # type: ignore[arg-type]
-        return self.template.render(values)
+        return self.template.render(
+            {n: _column(row, key) for n in self.names if (key := find_column(row, n)) is not None}
+        )
 
 
-@lru_cache(maxsize=256)
-def compile_template(source: str, key: str) -> RowTemplate:
+def compile_template(source: str, key: str) -> CompiledTemplate:
     """`key` is the config key that holds the template, for error messages."""
     try:
         tree = JINJA.parse(source)
@@ -122,27 +102,7 @@ def compile_template(source: str, key: str) -> RowTemplate:
             "{% endraw %}"
         ) from None
     template.globals = dict(template.globals)  # a ChainMap, which is slow to copy for each row
-    return RowTemplate(template, names, columns, all_columns, _pieces(tree, all_columns))
-
-
-def _pieces(tree: nodes.Template, columns: tuple[str, ...]) -> tuple[tuple[str, bool], ...] | None:
-    pieces = []
-    for node in tree.find_all(nodes.Node):
-        if isinstance(node, nodes.TemplateData):
-            pieces.append((node.data, False))
-        elif isinstance(node, nodes.Name) and node.name in columns:
-            pieces.append((node.name, True))
-        elif not isinstance(node, nodes.Output):
-            return None
-    return tuple(pieces)
-
-
-def _nearest_value(row: Mapping[str, Any], column: str) -> Any:
-    """The value of `a.b`, or that of `a` if `b` is an attribute of it, such as a string method."""
-    if (value := column_value(row, column)) is not ABSENT or "." not in column:
-        return value
-    outer = _nearest_value(row, column.rpartition(".")[0])
-    return ABSENT if isinstance(outer, dict) else outer
+    return CompiledTemplate(template, names, columns, all_columns)
 
 
 def _columns(tree: nodes.Template) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -1,10 +1,11 @@
 """Turns a row into the messages that start its episode."""
 
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator.data.messages import MessageError, read_messages
 from orchestrator.data.row_images import row_images, with_row_images
+from orchestrator.data.row_templates import RowTemplate, row_template
 from orchestrator.data.rows import (
     ABSENT,
     MalformedRowError,
@@ -15,9 +16,6 @@ from orchestrator.data.rows import (
 )
 from orchestrator.errors import InputError, describe_error
 from orchestrator.records import Message, Task
-
-if TYPE_CHECKING:
-    from orchestrator.data.jinja import RowTemplate
 
 PROMPT_COLUMNS = ("messages", "prompt")
 NAME_PROMPT_COLUMN = 'name yours in the config, as in prompt = "{{ column }}"'
@@ -37,13 +35,6 @@ class MissingColumnError(RowError):
 
 class NothingToLearnError(RowError):
     """A conversation lacks a reply or a prompt. Published data sets have a few of those."""
-
-
-def row_template(source: str, key: str) -> "RowTemplate":
-    """Compiles a template. Jinja is imported late, so a config without one starts faster."""
-    from orchestrator.data.jinja import compile_template
-
-    return compile_template(source, key)
 
 
 class PromptBuilder:
@@ -101,7 +92,7 @@ class PromptBuilder:
             raise RowError(task, "the only message is the assistant's; put a prompt before it")
 
 
-def render_template(template: "RowTemplate", key: str, task: Task) -> str:
+def render_template(template: RowTemplate, key: str, task: Task) -> str:
     try:
         return template.render(task.row)
     except Exception as error:

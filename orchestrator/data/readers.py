@@ -17,7 +17,6 @@ from typing import Any, BinaryIO, Literal, NamedTuple, cast
 
 from orchestrator.config.section import HubData, ListedRows, is_python_source
 from orchestrator.data.arrow import PARQUET_SIGNATURE, read_hub, read_parquet
-from orchestrator.data.csv import read_csv
 from orchestrator.data.json import read_json
 from orchestrator.data.rows import (
     FileMessage,
@@ -155,6 +154,8 @@ class RowReader:
                 if is_json:
                     yield from read_json(text, self._expected)
                 else:
+                    from orchestrator.data.csv import read_csv
+
                     yield from read_csv(text, self._expected, "\t" if suffix == ".tsv" else ",")
             except UnicodeDecodeError as error:
                 found = _find(file, encoding, UNDECODABLE)

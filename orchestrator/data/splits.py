@@ -9,14 +9,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.data.fingerprints import Fingerprint, Fingerprints
 from orchestrator.data.overlap import OverlapIndex
 from orchestrator.errors import InputError
 from orchestrator.store import files
 from orchestrator.store.layout import SPLITS_FILE
-from orchestrator.store.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from orchestrator.store.run_folder import RunFolder
 
 DEFAULT_HELD_OUT_SHARE = 0.1
 KEY_RANGE = 2**64
@@ -211,7 +213,7 @@ class SplitRecord:
             if hash((row.row, row.prompt)) not in known:
                 own.append(row)
 
-    def save(self, folder: RunFolder) -> None:
+    def save(self, folder: "RunFolder") -> None:
         document = {
             "held_out": {name: _to_base64(rows.to_bytes()) for name, rows in self.held_out.items()},
             "trained": {name: _to_base64(rows.to_bytes()) for name, rows in self.trained.items()},
@@ -223,7 +225,7 @@ class SplitRecord:
         files.write_json(folder.path / SPLITS_FILE, document)
 
     @classmethod
-    def load(cls, folder: RunFolder) -> "SplitRecord | None":
+    def load(cls, folder: "RunFolder") -> "SplitRecord | None":
         file = folder.path / SPLITS_FILE
         try:
             document = json.loads(file.read_bytes())

@@ -53,7 +53,7 @@ def require_distinct(names: Iterable[str]) -> None:
 def configured_schemas(source: str | ToolTable) -> list[Tool]:
     """The tools of a table, or of a JSON file, in a config's `tools`."""
     if isinstance(source, ToolTable):
-        return _with_known_keys(read_schemas(source.root))
+        return _with_known_keys(read_schemas(source.model_dump()))
     with open_text(Path(source)) as file:
         text = file.read()
     try:

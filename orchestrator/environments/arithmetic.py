@@ -4,7 +4,7 @@ import math
 import operator
 import random
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
@@ -12,8 +12,10 @@ from orchestrator.config.environment import GeneratedConfig
 from orchestrator.config.graders import Graders
 from orchestrator.config.section import Text
 from orchestrator.data.rows import LabelledRow
-from orchestrator.environments.base import Environment
 from orchestrator.records import Task
+
+if TYPE_CHECKING:
+    from orchestrator.environments.base import Environment
 
 MAX_TASKS = 10_000
 NAMES = ("Tom", "Mia", "Sam", "Ana", "Leo", "Zoe", "Ben", "Eva", "Max", "Amy", "Omar", "Lily")
@@ -47,7 +49,7 @@ class ArithmeticConfig(GeneratedConfig):
 
     task_keys = ("operations", "max_operand")
 
-    def build(self, sandboxes: object) -> Environment:
+    def build(self, sandboxes: object) -> "Environment":
         from orchestrator.environments.prompted import PromptedEnvironment
 
         return PromptedEnvironment(self, *self.split_tasks())

@@ -1,7 +1,7 @@
 """The `dataset` environment: a task for each row of the user's files or hub data sets."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from orchestrator.config.checks import CheckContext
 from orchestrator.config.environment import PromptedConfig, RowsConfig
@@ -11,8 +11,10 @@ from orchestrator.config.section import ImageColumns, Text
 from orchestrator.data.fingerprints import Fingerprint, prompt_fingerprint, row_fingerprint
 from orchestrator.data.prompts import PROMPT_COLUMNS, PromptBuilder, RowError
 from orchestrator.data.tasks import row_tasks
-from orchestrator.environments.base import Environment
 from orchestrator.records import Task
+
+if TYPE_CHECKING:
+    from orchestrator.environments.base import Environment
 
 
 class DatasetConfig(PromptedConfig, RowsConfig):
@@ -49,7 +51,7 @@ class DatasetConfig(PromptedConfig, RowsConfig):
     def expected_columns(self) -> list[str]:
         return [*PromptBuilder(self.prompt, self.system).columns, *super().expected_columns()]
 
-    def build(self, sandboxes: object) -> Environment:
+    def build(self, sandboxes: object) -> "Environment":
         from orchestrator.environments.prompted import PromptedEnvironment
 
         prompt_builder = PromptBuilder(self.prompt, self.system, self.continue_final_message)

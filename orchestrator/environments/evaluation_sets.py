@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
 from orchestrator.config.evaluation import EvaluationSet, Measurement
 from orchestrator.config.graders import without_relative
 from orchestrator.data.tasks import TaskList
 from orchestrator.environments.agent.config import AgentConfig
-from orchestrator.environments.base import Environment
 from orchestrator.environments.dataset import DatasetConfig
 from orchestrator.errors import InputError
 from orchestrator.records import Task
+
+if TYPE_CHECKING:
+    from orchestrator.environments.base import Environment
 
 Rows = TypeVar("Rows", bound=RowsConfig)
 
@@ -25,7 +27,7 @@ NO_GRADERS = (
 class EvalSet:
     """The tasks of one evaluation set, and the settings that they are sampled with."""
 
-    environment: Environment
+    environment: "Environment"
     measurement: Measurement
     left_out: set[int] = field(default_factory=set)
     """The indices of the rows whose golds cannot be read. No other row takes their place."""

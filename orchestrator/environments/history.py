@@ -10,6 +10,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
 from orchestrator.config.figures import validation_name
@@ -36,12 +37,14 @@ from orchestrator.data.splits import (
     split_by_position,
 )
 from orchestrator.data.tasks import RowStore, TaskList, split_tasks
-from orchestrator.environments.base import Environment
 from orchestrator.environments.evaluation_sets import environment_of_set
 from orchestrator.errors import InputError
 from orchestrator.store import files
 from orchestrator.store.layout import SPLITS_FILE, run_that_made, run_that_saved
-from orchestrator.store.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from orchestrator.environments.base import Environment
+    from orchestrator.store.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -56,12 +59,17 @@ class SplitHistory:
 
     @classmethod
     def of(
-        cls, config_file: Path, model: str, run: RunFolder | None = None, reads_hub: bool = True
+        cls, config_file: Path, model: str, run: "RunFolder | None" = None, reads_hub: bool = True
     ) -> "SplitHistory":
         """Raises `InputError` if this run, or the one that saved the config, lost its record."""
         if run and (own := _load_record(run, reads_hub)):
             return cls(own, own)
         source_run, stage = run_that_made(model)
+        saved_by = run_that_saved(config_file)
+        if not (source_run or saved_by):
+            return cls()
+        from orchestrator.store.run_folder import RunFolder
+
         source_record = warning = None
         try:
             source_record = source_run and _load_record(
@@ -69,7 +77,6 @@ class SplitHistory:
             )
         except InputError as error:
             warning = f"its overlap with the evaluation is not checked, since {error}"
-        saved_by = run_that_saved(config_file)
         followed = _load_record(RunFolder.open(saved_by), reads_hub) if saved_by else None
         own = SplitRecord()
         if source_record:
@@ -94,7 +101,7 @@ class SplitHistory:
         rows = {row.row for row in file.at(indices)}
         return all(rows.isdisjoint(trained.column("row")) for trained in self._trained)
 
-    def restore(self, environment: Environment, config: EnvironmentConfig) -> None:
+    def restore(self, environment: "Environment", config: EnvironmentConfig) -> None:
         """Gives a newly built environment the split and the task ids that it had before."""
         train, held_out = environment.train_tasks, environment.eval_tasks
         for store in {each.store for each in (train, held_out) if isinstance(each, TaskList)}:
@@ -115,7 +122,7 @@ class SplitHistory:
             store.old_positions = {number: position for position, number in enumerate(ids)}
 
 
-def _load_record(folder: RunFolder, reads_hub: bool, last_stage: str = "") -> SplitRecord | None:
+def _load_record(folder: "RunFolder", reads_hub: bool, last_stage: str = "") -> SplitRecord | None:
     """A run's record, with only the stages that have taken a step, up to `last_stage`."""
     if not (folder.path / SPLITS_FILE).exists() and "preflight" not in folder.finished_jobs():
         return None
@@ -132,7 +139,7 @@ class _PositionalRun:
 
     Such a run split its rows by position, and used positions as task ids."""
 
-    def __init__(self, folder: RunFolder, reads_hub: bool) -> None:
+    def __init__(self, folder: "RunFolder", reads_hub: bool) -> None:
         self._folder, self._reads_hub, self._run = folder, reads_hub, folder.run()
         self._inputs = self._run.get("first_inputs", self._run)
         self._record = SplitRecord()

@@ -2,15 +2,17 @@
 
 import random
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
 from orchestrator.config.environment import GeneratedConfig
 from orchestrator.config.graders import Graders
 from orchestrator.config.section import Text
-from orchestrator.environments.base import Environment
 from orchestrator.records import Task
+
+if TYPE_CHECKING:
+    from orchestrator.environments.base import Environment
 
 TASKS = 2048
 NAMES = ("Tom", "Mia", "Sam", "Ana", "Leo", "Zoe", "Ben", "Eva", "Max", "Amy", "Omar", "Lily")
@@ -44,7 +46,7 @@ class LocationsConfig(GeneratedConfig):
     def may_continue_replies(self) -> bool:
         return True
 
-    def build(self, sandboxes: object) -> Environment:
+    def build(self, sandboxes: object) -> "Environment":
         from orchestrator.environments.prompted import PromptedEnvironment
 
         return PromptedEnvironment(self, *self.split_tasks())

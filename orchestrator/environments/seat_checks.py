@@ -7,7 +7,7 @@ from orchestrator.config.checks import CheckContext
 from orchestrator.config.issues import Issue
 from orchestrator.config.seats import FixedSeat, SeatsConfig
 from orchestrator.config.section import referenced_stage
-from orchestrator.data.prompts import row_template
+from orchestrator.data.row_templates import row_template
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.openai_api.extra_body import extra_body_issues
 

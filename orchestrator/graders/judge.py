@@ -14,7 +14,7 @@ from orchestrator.config.checks import CheckContext
 from orchestrator.config.graders import GraderConfig, Seconds
 from orchestrator.config.issues import Issue
 from orchestrator.config.section import Text, Url, VariableName
-from orchestrator.data.prompts import row_template
+from orchestrator.data.row_templates import row_template
 from orchestrator.data.rows import list_columns
 from orchestrator.errors import (
     GraderError,

@@ -45,7 +45,6 @@ from orchestrator.graders.returned_scores import ScoreReader
 from orchestrator.heartbeat import beat
 from orchestrator.images.nested import with_pil_images
 from orchestrator.plain_data import to_plain_data
-from orchestrator.plugins import load_function
 from orchestrator.python_source import read_signature
 from orchestrator.records import Attempt, Grade, Task
 from orchestrator.redaction import redact_data
@@ -119,6 +118,8 @@ class PythonGraderConfig(GraderConfig):
                 yield context.error(".function", problem, ".kwargs")
 
     def build(self, sandboxes: "SandboxPool") -> Grader:
+        from orchestrator.plugins import load_function
+
         function = load_function(self.function)
         parameters = parameters_of(function)
         is_factory = self.is_factory(parameters, inspect.isclass(function))

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 from orchestrator.config.kind import EngineKind
 from orchestrator.config.settings import Settings
 from orchestrator.errors import RunError
-from orchestrator.inference.engine import Sample, SamplingParams
 from orchestrator.records import ModelInput
 
 if TYPE_CHECKING:
+    from orchestrator.inference.engine import Sample, SamplingParams
     from orchestrator.models.vision.processor import Processor
 
 
@@ -87,8 +87,12 @@ class ServerClient(Protocol):
         """Raises `RunError` unless the server's logprobs are from after the temperature."""
 
     async def sample(
-        self, prompt: ModelInput, params: SamplingParams, *, hints: Mapping[str, Any] | None = None
-    ) -> Sample:
+        self,
+        prompt: ModelInput,
+        params: "SamplingParams",
+        *,
+        hints: Mapping[str, Any] | None = None,
+    ) -> "Sample":
         """`hints` name the episode and the lockstep batch. A client may ignore them."""
 
     async def update_weights(self, weights: Path, version: int) -> None:

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from orchestrator.models.vision.processor_settings import ProcessorSettings
+if TYPE_CHECKING:
+    from orchestrator.models.vision.processor_settings import ProcessorSettings
+
 
 Size = tuple[int, int]
 """A width and a height."""
@@ -47,7 +49,7 @@ class ImageEstimate:
     @classmethod
     def of(
         cls,
-        processor: ProcessorSettings,
+        processor: "ProcessorSettings",
         sizes: Sequence[Size],
         in_later_turn: int,
         is_expected: bool,

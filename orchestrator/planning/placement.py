@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
@@ -21,8 +20,7 @@ class Slot(NamedTuple):
     processes: int = 1
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     replicas: list[Slot]
     """One for each copy of the sampler's model. Empty if the stage uses a running server."""
     trainers: list[Slot]

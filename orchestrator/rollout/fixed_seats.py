@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from orchestrator.config.seats import FixedSeat
-from orchestrator.data.prompts import render_template, row_template
+from orchestrator.data.prompts import render_template
+from orchestrator.data.row_templates import row_template
 from orchestrator.errors import InputError, RunError, describe_error, user_traceback
 from orchestrator.graders.failures import is_outage
 from orchestrator.images.messages import pieces_of, with_pieces

@@ -1,11 +1,10 @@
 """Finds the cores and memory that this process may use, and returns freed memory to the system."""
 
-import ctypes
 import gc
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
@@ -132,7 +131,7 @@ def keep_freed_memory() -> None:
     tuned = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES")
     if sys.platform != "linux" or any(map(os.environ.get, tuned)):
         return
-    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+    if set_option := _c_function("mallopt"):
         trim_threshold, mmap_threshold = -1, -3  # as in malloc.h
         set_option(trim_threshold, 2**31 - 1)
         # Setting either stops glibc from raising this one by itself, as far as this value.
@@ -143,8 +142,14 @@ def release_memory() -> None:
     """Returns freed memory to the system. glibc would keep it, and the next weights would be loaded
     on top of it."""
     gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    if sys.platform == "linux" and (trim := _c_function("malloc_trim")):
         trim(0)
+
+
+def _c_function(name: str) -> Callable[..., int] | None:
+    import ctypes  # every command imports this module
+
+    return getattr(ctypes.CDLL(None), name, None)
 
 
 @contextmanager

@@ -11,7 +11,6 @@ from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.issues import Issue
 from orchestrator.config.settings import GSPO_UPDATES_PER_STEP, Settings
 from orchestrator.config.stages import CRITIC, POLICY, REFERENCE, ModelRole, describe_length
-from orchestrator.inference.engine import SamplingParams
 from orchestrator.records import Group, Rollout, Segment, split_by_seat
 from orchestrator.seeding import derive_seed
 from orchestrator.stages.base import StepOutput, TrainingContext, TrainingMethod, TrainingStage
@@ -208,6 +207,8 @@ class RlMethod(TrainingMethod["RolloutBatch"]):
         return {"fresh_logprob_gap": gap["logprob_gap_mean"]}
 
     async def _sample_again(self, rollout: Rollout) -> Rollout:
+        from orchestrator.inference.engine import SamplingParams
+
         prompt = rollout.segments[0].prompt
         length = min(GAP_CHECK_TOKENS, rollout.turns[0].token_count)  # so it fits in the context
         seed = derive_seed(rollout.seed, "sampler check")

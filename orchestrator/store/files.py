@@ -4,7 +4,6 @@ import errno
 import hashlib
 import json
 import os
-import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -27,7 +26,7 @@ def atomically(path: Path, is_shared: bool = False) -> Iterator[Path]:
     """Yields a temporary path for a file or a folder, which is renamed to `path` once it is
     complete. Set `is_shared` if another process may be writing the same `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft(f"{path.name}.{secrets.token_hex(4)}" if is_shared else path.name, path.parent)
+    draft = _draft(f"{path.name}.{os.urandom(4).hex()}" if is_shared else path.name, path.parent)
     _delete(draft)
     try:
         yield draft

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from orchestrator.config.keys import split_key
 from orchestrator.config.kind import Needs, OutputReference
@@ -11,7 +11,9 @@ from orchestrator.config.run import Config
 from orchestrator.config.section import STAGE_PREFIX, RowFile
 from orchestrator.errors import InputError
 from orchestrator.store.layout import run_that_made, run_that_saved
-from orchestrator.store.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from orchestrator.store.run_folder import RunFolder
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
@@ -44,7 +46,7 @@ def _set(node: Any, key: str, value: str) -> None:
         setattr(node, name, value)
 
 
-def saved_outputs(folder: RunFolder, with_rows: bool = True) -> dict[str, Path]:
+def saved_outputs(folder: "RunFolder", with_rows: bool = True) -> dict[str, Path]:
     """The folder of each stage that has finished in a run, unless it has been deleted since."""
     finished = folder.finished_jobs()
     return {
@@ -55,7 +57,7 @@ def saved_outputs(folder: RunFolder, with_rows: bool = True) -> dict[str, Path]:
     }
 
 
-def output_hashes(folder: RunFolder) -> dict[str, str]:
+def output_hashes(folder: "RunFolder") -> dict[str, str]:
     """What each `stage:NAME` stood for in a run. Runs are compared only if those were the same."""
     hashes = {}
     for name, record in folder.finished_jobs().items():
@@ -76,6 +78,8 @@ def with_saved_outputs(config: ConfigT, path: Path) -> ConfigT:
     saved the config at `path`, or else from the run that made `model.base`."""
     if not config.needs.outputs:
         return config
+    from orchestrator.store.run_folder import RunFolder
+
     folders: dict[str, Path] = {}
     for run in (run_that_made(config.model.base)[0], run_that_saved(path)):
         folders |= saved_outputs(RunFolder.open(run), with_rows=False) if run else {}

@@ -199,7 +199,7 @@ class _StageReader:
             return
         usage = environment_usage(key, config, self._settings)
         if isinstance(config, RowsConfig):
-            usage = replace(usage, map=config.map).with_images(config.image_columns)
+            usage = usage._replace(map=config.map).with_images(config.image_columns)
         self._add(*usage.issues)
         if isinstance(config, GeneratedConfig):
             train, held_out = self._generate(key, config, usage)
@@ -257,8 +257,8 @@ class _StageReader:
             message = f"skipped the rows of `{source}`: they are checked once `{stage}` has run"
             self._add(Issue(key, message, "note"))
             return None
-        usage = replace(
-            usage, requirements=usage.requirements._replace(image_rules=self._image_rules)
+        usage = usage._replace(
+            requirements=usage.requirements._replace(image_rules=self._image_rules)
         )
         if is_computed(source, usage.map):
             return self._read_computed(key, source, usage)
@@ -345,7 +345,7 @@ class _StageReader:
         self, key: str, config: RowsConfig, usage: RowUsage
     ) -> tuple[TaskSelection | None, TaskSelection | None]:
         requirements = usage.requirements._replace(is_compared=self._may_overlap)
-        usage = replace(usage, requirements=requirements)
+        usage = usage._replace(requirements=requirements)
         whole = self._read_side(f"{key}.train", config, config.train, usage)
         if whole is None or self._data.rows.pop(whole.key, None) != len(whole.indices):
             return None, None  # the split depends on every row's prompt

@@ -81,7 +81,7 @@ def _validate_file(file: Path, overrides: Sequence[str]) -> ValidationResult:
         _, diagnostics = validate_trials(read_sweep(result.draft.document, overrides), "validate")
     except ConfigError as error:
         diagnostics = list(error.diagnostics)
-    return replace(result, diagnostics=diagnostics)
+    return result._replace(diagnostics=diagnostics)
 
 
 def _toml_files(folder: Path) -> Iterator[Path]:

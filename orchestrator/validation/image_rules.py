@@ -1,6 +1,7 @@
 """Decides what a run does with the images in its rows, from its models' `config.json`."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from orchestrator.config.run import Config
 from orchestrator.config.settings import Settings
@@ -9,8 +10,10 @@ from orchestrator.data.run_images import ImageRules, RunImages, UsualColumns
 from orchestrator.images.files import has_pillow
 from orchestrator.models.support import sees_images
 from orchestrator.store.layout import IMAGES_FOLDER, run_that_saved
-from orchestrator.store.run_folder import RunFolder
 from orchestrator.validation.model import read_other_json
+
+if TYPE_CHECKING:
+    from orchestrator.store.run_folder import RunFolder
 
 
 def image_rules(config: Config, path: Path, is_launched: bool = False) -> ImageRules:
@@ -34,7 +37,7 @@ def image_rules(config: Config, path: Path, is_launched: bool = False) -> ImageR
     return ImageRules(usual).finding(record)
 
 
-def images_of_run(config: Config, folder: RunFolder) -> RunImages:
+def images_of_run(config: Config, folder: "RunFolder") -> RunImages:
     return RunImages(image_rules(config, folder.config, is_launched=True))
 
 
@@ -48,6 +51,8 @@ def _sees(settings: Settings) -> bool | None:
 
 def _run_that_read_rows(run: Path, follows: bool = True) -> Path | None:
     """A run that is launched from another's config has that one's tasks."""
+    from orchestrator.store.run_folder import RunFolder
+
     record = RunFolder.open(run).run()
     if "preflight" in record["finished_jobs"] or ImageRecord.of(run).working_folder:
         return run

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.issues import Issue, Severity
@@ -18,8 +18,10 @@ from orchestrator.errors import InputError
 from orchestrator.models.families import usable_context
 from orchestrator.models.shape import Architecture
 from orchestrator.models.support import NEEDED, language_models, sees_images, why_unsupported
-from orchestrator.models.vision.processor_settings import ProcessorSettings, read_settings
 from orchestrator.wording import either
+
+if TYPE_CHECKING:
+    from orchestrator.models.vision.processor_settings import ProcessorSettings
 
 BASE, LORA, MAX_PIXELS = "model.base", "model.lora", "model.max_pixels"
 MAX_PROMPT, MAX_TOTAL = "rollout.max_prompt_tokens", "rollout.max_total_tokens"
@@ -173,7 +175,7 @@ class ModelJson(NamedTuple):
     values: dict[str, Any]
     """The content of `config.json`, or nothing if it could not be read."""
     issues: tuple[Issue, ...] = ()
-    processor: ProcessorSettings | None = None
+    processor: "ProcessorSettings | None" = None
     """With the pixel budget, if the model sees and its processor's files are at hand."""
 
 
@@ -211,6 +213,8 @@ def _with_processor(
     values: dict[str, Any], model: ModelConfig, folder: Path, may_download: bool
 ) -> ModelJson:
     """`folder` is that of `config.json`. An adapter's own files come before its base's."""
+    from orchestrator.models.vision.processor_settings import read_settings
+
     is_on_hub = not Path(model.base).is_absolute()
 
     def find_file(name: str) -> Path | None:

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig, RowsConfig
 from orchestrator.config.evaluation import EvaluationSet
@@ -14,8 +14,9 @@ from orchestrator.config.graders import GraderConfig, without_relative
 from orchestrator.config.issues import Issue, Severity
 from orchestrator.config.section import ImageColumns
 from orchestrator.config.settings import Settings
-from orchestrator.data.prompts import NAME_PROMPT_COLUMN, PROMPT_COLUMNS, row_template
+from orchestrator.data.prompts import NAME_PROMPT_COLUMN, PROMPT_COLUMNS
 from orchestrator.data.readers import DATA_SUFFIXES
+from orchestrator.data.row_templates import row_template
 from orchestrator.data.rows import FileMessage, as_variable, list_names, normalize_column
 from orchestrator.environments.evaluation_sets import (
     NO_GRADERS,
@@ -47,12 +48,11 @@ IS_LEFT_OUT = "is left out"
 Keys = Mapping[str, tuple[str, ...]]
 
 
-@dataclass(frozen=True)
-class RowUsage:
+class RowUsage(NamedTuple):
     """What is required of some rows, and which keys of the config require it."""
 
     requirements: RowRequirements
-    keys: Keys = field(default_factory=dict)
+    keys: Keys = {}
     """For `prompt`, `system` and `graders`: the key that sets it, then any that could have."""
     issues: tuple[Issue, ...] = ()
     """What is wrong before any row is read."""
@@ -64,7 +64,7 @@ class RowUsage:
         return self.keys.get("prompt", ()) + self.keys.get("system", ())
 
     def with_images(self, columns: ImageColumns) -> "RowUsage":
-        return replace(self, requirements=self.requirements._replace(images=columns))
+        return self._replace(requirements=self.requirements._replace(images=columns))
 
     def key(self, setting: str | GraderKey) -> str:
         if isinstance(setting, str):
@@ -111,11 +111,11 @@ def evaluation_set_usage(key: str, named: EvaluationSet, settings: Settings) -> 
         owners = {setting: setting_owner(setting, named, first) for setting in INHERITED_SETTINGS}
         usage = _prompted_usage(key, owners, named, continues_final_message(named, first))
         is_graded = bool(without_relative(owners["graders"].graders or ()))
-    usage = replace(usage, map=map_of_set(named, first))
+    usage = usage._replace(map=map_of_set(named, first))
     if is_graded:
         return usage.with_images(environment_of_set(named, first).image_columns)
     ungraded = Issue(key, NO_GRADERS, related=(f"{key}.graders", "environment.0"))
-    return replace(usage, issues=(ungraded, *usage.issues))
+    return usage._replace(issues=(ungraded, *usage.issues))
 
 
 def _prompted_usage(
@@ -166,8 +166,7 @@ def _with_templates(requirements: RowRequirements, templates: Templates, keys: K
     return RowUsage(requirements, keys, tuple(issues))
 
 
-@dataclass(frozen=True)
-class ScannedRows:
+class ScannedRows(NamedTuple):
     """The scan of the rows that one key names."""
 
     key: str

@@ -8,11 +8,11 @@ Imports take most of the time of a `validate`, so what only some configs need is
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from inspect import isfunction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.config.checks import Access, CheckContext, Purpose, required_access
 from orchestrator.config.files import ConfigFile
@@ -67,11 +67,10 @@ STAGE_CHECKS: tuple[Callable[[CheckContext], Iterable[Issue]], ...] = (
 )
 
 
-@dataclass(frozen=True)
-class ValidationResult:
+class ValidationResult(NamedTuple):
     diagnostics: list[Diagnostic]
     draft: ConfigDraft | None = None
-    plan_inputs: PlanInputs = field(default_factory=PlanInputs)
+    plan_inputs: PlanInputs = PlanInputs()
     trains: bool = True
     """Whether the stages are to run. Otherwise the model is only evaluated."""
 

@@ -9,7 +9,6 @@ from orchestrator.config.environment import RemoteConfig, RowsConfig
 from orchestrator.config.graders import ADD_A_MEASURE, RESERVED_NAMES, without_relative
 from orchestrator.config.issues import Issue
 from orchestrator.config.keys import join_key, leaves
-from orchestrator.config.requirements_file import read_requirements
 from orchestrator.config.sandbox import IMAGE_KEYS
 from orchestrator.config.section import Section
 from orchestrator.config.settings import grader_weights
@@ -191,6 +190,8 @@ def check_sandbox(context: CheckContext) -> Iterator[Issue]:
             message = f"is required by the `{sandbox.backend}` backend; set it"
             yield context.error(f"sandbox.{name}", message, BACKEND)
     if sandbox.requirements and os.path.isfile(sandbox.requirements):  # noqa: PTH113 (never raises)
+        from orchestrator.config.requirements_file import read_requirements
+
         try:
             read_requirements(Path(sandbox.requirements))
         except InputError as error:

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.data.jinja import compile_template
+from orchestrator.data.row_templates import row_template
 from orchestrator.data.rows import Row
 from orchestrator.validation.row_issues import (
     RowUsage,
@@ -22,7 +22,7 @@ from orchestrator.validation.row_scan import RowRequirements, scan_file
     ],
 )
 def test_a_template_reaches_a_header_with_signs(header, name):
-    assert compile_template(f"{{{{ {name} }}}}", "prompt").render(Row({header: "7"})) == "7"
+    assert row_template(f"{{{{ {name} }}}}", "prompt").render(Row({header: "7"})) == "7"
 
 
 def test_signs_are_passed_over_only_where_that_finds_one_column():

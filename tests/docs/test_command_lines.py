@@ -10,7 +10,8 @@ from orchestrator.cli.app import app
 from tests.configs import MINIMAL, faults, write
 from tests.docs.pages import DOCS, PAGES, blocks, example, rlrun_arguments, spans
 
-COMMANDS = get_command(app).commands
+GROUP = get_command(app)
+COMMANDS = {name: GROUP.get_command(None, name) for name in GROUP.list_commands(None)}
 CALLS = [
     pytest.param(block.page, arguments, id=f"{block} {arguments[0]}")
     for block in blocks("sh")

@@ -133,8 +133,10 @@ def test_rows_that_are_all_alike_are_no_error_for_an_environment_without_a_promp
 
 def test_validate_imports_no_slow_library():
     config = CONFIGS / "own-data" / "config.toml"
-    command = [sys.executable, "-X", "importtime", "-m", "orchestrator", "validate", config]
+    command = [sys.executable, "-v", "-m", "orchestrator", "validate", config]
     log = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stderr
-    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    imported = {line.split("'")[1] for line in log.splitlines() if line.startswith("import '")}
     assert "orchestrator.validation.runner" in imported
     assert not imported & {"torch", "numpy", "huggingface_hub", "asyncio", "rich", "psutil"}
+    unneeded = ("cli.launch", "store.run_folder", "plugins", "models.vision.processor_settings")
+    assert not imported & {"jinja2", *(f"orchestrator.{each}" for each in unneeded)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from orchestrator.config.checks import Access, CheckContext, requires
 from orchestrator.config.command import CommandSettings
@@ -15,8 +15,10 @@ from orchestrator.config.section import Text
 from orchestrator.data.fingerprints import ColumnFingerprinter
 from orchestrator.data.tasks import row_tasks
 from orchestrator.environments.agent.variables import RESERVED_VARIABLES
-from orchestrator.environments.base import Environment
 from orchestrator.environments.seat_checks import seat_issues
+
+if TYPE_CHECKING:
+    from orchestrator.environments.base import Environment
 
 AGENT_MAX_TURNS = 32
 AGENT_CONCURRENCY = 32
@@ -84,7 +86,7 @@ class AgentConfig(CommandSettings, SeatsConfig, MaxEpisodesConfig, RowsConfig):
         for key, message in self.launch_issues():
             yield context.error(key, message)
 
-    def build(self, sandboxes: object) -> Environment:
+    def build(self, sandboxes: object) -> "Environment":
         from orchestrator.environments.agent.environment import AgentEnvironment
 
         tasks = row_tasks(self, self.fingerprinter)

@@ -4,10 +4,13 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from orchestrator.config.command import CommandSettings
-from orchestrator.environments.base import ChatEndpointInfo
+
+if TYPE_CHECKING:
+    from orchestrator.environments.base import ChatEndpointInfo
 
 # The later names are those that LangChain, LlamaIndex and LiteLLM read.
 OPENAI_URLS = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
@@ -31,7 +34,7 @@ NO_PROXY = ("no_proxy", "NO_PROXY")
 def agent_variables(
     config: CommandSettings,
     inherited: Mapping[str, str],
-    chat: ChatEndpointInfo,
+    chat: "ChatEndpointInfo",
     seed: int,
     reward_file: Path,
 ) -> dict[str, str]:
@@ -45,7 +48,7 @@ def agent_variables(
     return variables | endpoint_variables(chat) | _without_proxy(chat.url, variables)
 
 
-def endpoint_variables(chat: ChatEndpointInfo) -> dict[str, str]:
+def endpoint_variables(chat: "ChatEndpointInfo") -> dict[str, str]:
     urls = dict.fromkeys(OPENAI_URLS, f"{chat.url}/v1") | dict.fromkeys(ANTHROPIC_URLS, chat.url)
     seats = {SEATS: json.dumps(chat.seat_urls)} if chat.seat_urls else {}
     return urls | seats | {MODEL: chat.model}

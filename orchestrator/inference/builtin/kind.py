@@ -10,7 +10,6 @@ from orchestrator.inference.server import (
     ServerKind,
     ServerSettings,
 )
-from orchestrator.runtime.child_processes import python_module
 
 KEY_VARIABLE = "RLRUN_REPLICA_KEY"
 
@@ -20,6 +19,8 @@ class BuiltinEngineKind(ServerKind):
     accepts_hints = True
 
     def command(self, settings: Settings, server: ServerSettings) -> ServerCommand:
+        from orchestrator.runtime.child_processes import python_module
+
         values = {
             "model.revision": server.revision,
             "model.dtype": settings.model.dtype,

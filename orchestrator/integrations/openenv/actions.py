@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.data.prompts import row_template
+from orchestrator.data.row_templates import row_template
 from orchestrator.data.rows import list_columns
 from orchestrator.environments.image_finder import stands_for_image
 from orchestrator.environments.tools import BadCallError

@@ -7,7 +7,7 @@ from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
 from referencing import Registry
 
-from orchestrator.data.prompts import row_template
+from orchestrator.data.row_templates import row_template
 from orchestrator.data.tasks import SeedList
 from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
 from orchestrator.environments.image_finder import ImageFinder, stands_for_image
