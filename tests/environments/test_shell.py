@@ -20,7 +20,15 @@ from orchestrator.sandbox.local.backend import LocalBackend
 from orchestrator.sandbox.local.fork_server import LocalSandbox
 from orchestrator.sandbox.subprocess import SubprocessBackend
 from orchestrator.validation.runner import load_config
-from tests.environments.shelling import ROW, SOLVE, THINK_FOREVER, environment_of, play, results
+from tests.environments.shelling import (
+    ROW,
+    SOLVE,
+    THINK_FOREVER,
+    Script,
+    environment_of,
+    play,
+    results,
+)
 from tests.integrations.collimate.server import serving
 from tests.project import write_lines
 from tests.sandbox.driving import Sleeper, soon, with_pool
@@ -183,6 +191,15 @@ def test_the_verifier_reads_the_conversation(episode):
     )
     row = {"verifier_files": {"check.py": check}, "verify": "python3 check.py", "outputs": []}
     assert [episode(f"echo {word}", row=row).grade.reward for word in ("otter", "eel")] == [1, 0]
+
+
+@pytest.mark.extras
+def test_the_verifier_reads_a_prompts_image_as_a_data_url(episode, monkeypatch):
+    from tests.pictures import url
+
+    monkeypatch.setattr(Script, "sees_images", True)
+    row = {"photo": url(7), "verify": f"grep -qF '{url(7)}'", "outputs": []}
+    assert episode("true", row=row, images="photo").grade.reward == 1
 
 
 def test_checks_share_the_reward_and_none_can_spoil_another(episode):

@@ -15,6 +15,7 @@ from orchestrator.environments.shell.checks.scores import (
 from orchestrator.environments.shell.tasks import ShellTask
 from orchestrator.environments.shell.workspace import Submission
 from orchestrator.graders.failures import RETRY_DELAYS_S
+from orchestrator.images.nested import with_data_urls
 from orchestrator.records import Grade, Message
 from orchestrator.runtime.retries import retry
 from orchestrator.sandbox.base import SandboxError, SandboxFileError
@@ -30,7 +31,8 @@ class Verifier:
         self, task: ShellTask, submission: Submission, messages: list[Message]
     ) -> Grade:
         """The model's code may be what kills a check, so that is a failure and not an outage."""
-        stdin = json.dumps({"completion": last_reply(messages), "messages": messages}).encode()
+        given = {"completion": last_reply(messages), "messages": with_data_urls(messages)}
+        stdin = json.dumps(given).encode()
         commands = [["sh", "-c", "--", command] for command in task.verify]
         results = []
         for words in commands or [["sh", "-c", RUN_NAMED_TESTS, "sh", *task.named_test_files]]:
