@@ -16,6 +16,7 @@ from orchestrator.graders.judge import (
     Judge,
     JudgeSettings,
     as_json_line,
+    calls_without_ids,
     judge_messages,
     parse_score,
     tag_of,
@@ -181,8 +182,8 @@ def _as_text(attempt: Attempt) -> str:
 
 def _without_ids(message: Message) -> Message:
     said = {key: value for key, value in message.items() if key != "tool_call_id"}
-    if calls := message.get("tool_calls"):
-        said["tool_calls"] = [call.get("function", call) for call in calls]
+    if calls := calls_without_ids(message):
+        said["tool_calls"] = calls
     return said
 
 

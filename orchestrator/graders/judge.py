@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import JsonValue, NonNegativeInt, PositiveInt
 
@@ -168,7 +168,7 @@ class Judge(Grader):
 
 class JudgeGrader(Judge):
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        if not (reply := attempt.answer):
+        if not (reply := attempt.answer) and not _last_calls(attempt.messages):
             return Grade(0.0, detail="the reply is empty")
         images = JudgeImages.within(self._config.max_images, images_in(attempt.messages))
         messages, tag = self._request(self._rubric(task), attempt.messages, reply, images)
@@ -186,13 +186,25 @@ class JudgeGrader(Judge):
         """Returns the messages for the judge, and the tag that its score must have."""
         ends_in_reply = conversation and conversation[-1].get("role") == "assistant"
         earlier = map(without_thinking, conversation[:-1] if ends_in_reply else conversation)
-        material = as_json_line(
-            {"conversation": list(map(with_named_images, earlier)), "reply": reply}
-        )
+        shown = {"conversation": list(map(with_named_images, earlier)), "reply": reply}
+        if calls := _last_calls(conversation):
+            shown["reply_tool_calls"] = calls
+        material = as_json_line(shown)
         tag = tag_of(material + images.hashes)
         request = REQUEST.format(tag=tag, scale=self._config.scale)
         instructions = INSTRUCTIONS.format(rubric=rubric)
         return judge_messages(instructions, tag, material, images, request), tag
+
+
+def _last_calls(conversation: list[Message]) -> list[dict[str, Any]]:
+    """An episode may well end with a call, such as a game's last move."""
+    last = next((each for each in reversed(conversation) if each["role"] == "assistant"), {})
+    return calls_without_ids(last)
+
+
+def calls_without_ids(message: Message) -> list[dict[str, Any]]:
+    """The ids would make equal replies differ."""
+    return [call.get("function", call) for call in message.get("tool_calls") or ()]
 
 
 def judge_messages(

@@ -82,6 +82,22 @@ def test_the_judge_sees_rubric_conversation_and_reply():
     }
 
 
+@pytest.mark.parametrize("text", ["", "Done."])
+@pytest.mark.parametrize("results", [[], [{"role": "tool", "content": "You win."}]])
+def test_the_judge_sees_the_calls_of_the_last_reply(text, results):
+    function = {"name": "submit", "arguments": {"city": "Paris"}}
+    reply = {
+        "role": "assistant",
+        "content": text,
+        "tool_calls": [{"id": "1", "function": function}],
+    }
+    attempt = Attempt(text, [QUESTION, reply, *results])
+    with Loopback(saying("@: 7")) as server:
+        assert run(grader(server), lambda judge: judge.grade(TASK, attempt)).reward == 0.7
+    material = json.loads(server.requests[0].body["messages"][1]["content"].splitlines()[1])
+    assert (material["reply"], material["reply_tool_calls"]) == (text, [function])
+
+
 def test_a_completion_stays_inside_its_quoting():
     with Loopback(saying("@: 1")) as server:
         grade(server, "a")
