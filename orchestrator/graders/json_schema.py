@@ -37,6 +37,7 @@ class JsonSchema:
         except (SchemaError, ValueError, OverflowError) as error:
             reason = error.message if isinstance(error, SchemaError) else error
             raise InputError(f"`json_schema` is not a JSON Schema: {reason}") from None
+        _require_references(schema)
         # An empty registry never fetches a `$ref`.
         self._validator = _with_own_keywords(draft)(schema, registry=Registry())
 
@@ -45,6 +46,28 @@ class JsonSchema:
         _deadline.set(time.thread_time() + CHECK_CPU_S)
         found = next(self._validator.iter_errors(value), None)
         return f"{found.json_path}: {found.message:.200}" if found else None
+
+
+def _require_references(schema: dict[str, Any]) -> None:
+    """The library follows a `$ref` only once a value reaches it. A mistyped one would then fail
+    just the replies that have the right form."""
+    from jsonschema_specifications import REGISTRY  # the drafts' own schemas
+    from referencing import Resource
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
+    root = Resource.from_contents(schema, default_specification=DRAFT202012)
+    pending = [(root, REGISTRY.resolver_with_root(root))]
+    for part, resolver in pending:  # the list grows
+        pending += [(each, resolver.in_subresource(each)) for each in part.subresources()]
+        if isinstance(part.contents, dict) and isinstance(target := part.contents.get("$ref"), str):
+            try:
+                resolver.lookup(target)
+            except (Unresolvable, ValueError, TypeError):
+                raise InputError(
+                    f"`json_schema` cannot be applied: the `$ref` {target!r:.200} leads to nothing "
+                    "within it, and none is fetched"
+                ) from None
 
 
 def is_among(value: Any, others: list[Any]) -> bool:

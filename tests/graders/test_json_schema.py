@@ -1,5 +1,6 @@
 import pytest
 
+from orchestrator.errors import InputError
 from orchestrator.graders import json_schema
 from orchestrator.graders.json_schema import JsonSchema
 
@@ -45,3 +46,19 @@ def test_a_recursive_union_is_stopped(monkeypatch):
         value = {"op": "/", "of": value}
     with pytest.raises(TimeoutError, match="checking the schema took"):
         JsonSchema({"anyOf": kinds}).violation(value)
+
+
+@pytest.mark.parametrize("draft", DRAFTS)
+@pytest.mark.parametrize("target", ["#/$defs/Typo", "#anchor", "other.json", "#/required/x"])
+def test_a_reference_to_nowhere_is_refused_before_any_reply_meets_it(draft, target):
+    parts = {"city": {"anyOf": [{"$ref": target}]}}
+    with pytest.raises(InputError, match=r"the `\$ref` .* leads to nothing"):
+        JsonSchema({"$schema": draft, "properties": parts, "required": ["city"]})
+
+
+def test_references_that_lead_somewhere_are_followed():
+    named = {"$id": "urn:city", "$ref": "#/$defs/Name", "$defs": {"Name": {"type": "string"}}}
+    parts = {"city": {"$ref": "urn:city"}, "rule": {"$ref": DRAFTS[0]}, "$ref": {"const": {"$ref": "x"}}}  # fmt: skip
+    schema = JsonSchema({"properties": parts, "$defs": {"City": named}})
+    assert schema.violation({"city": "Paris", "rule": {}, "$ref": {"$ref": "x"}}) is None
+    assert schema.violation({"city": 1}) == "$.city: 1 is not of type 'string'"
