@@ -193,7 +193,7 @@ def row_fingerprint(task: Task) -> Fingerprint:
     """For a task that holds more than its prompt shows.
 
     Each cell counts as a sentence, so a row is still recognised after a column is added."""
-    cells = _cells(task.row)
+    cells = _cells(without_labels(task.row))
     whole, hashes = hash_texts(cells), [hash_texts([cell]) for cell in cells]
     values = [number for cell in hashes for number in (cell, END_OF_TEXT)]
     row = task.row.source if isinstance(task.row, MappedRow) else whole

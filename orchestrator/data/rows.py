@@ -104,20 +104,18 @@ class MappedRow(Row):
 
 
 class LabelledRow(Row):
-    """A generated row with columns that only describe its task. Fingerprints leave those out, so
-    a kind can gain one without becoming other tasks to the runs that exist."""
+    """A row with more columns than those that identify its task. Fingerprints hash only its
+    `identity`, so a kind can gain a column without becoming other tasks to the runs that exist."""
 
-    __slots__ = ("labels",)
+    __slots__ = ("identity",)
 
-    def __init__(self, row: Any, /, **labels: Any) -> None:
-        super().__init__(row, **labels)
-        self.labels = frozenset(labels)
+    def __init__(self, row: Any, identity: dict[str, Any]) -> None:
+        super().__init__(row)
+        self.identity = identity
 
 
 def without_labels(row: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(row, LabelledRow):
-        return row
-    return {name: value for name, value in row.items() if name not in row.labels}
+    return row.identity if isinstance(row, LabelledRow) else row
 
 
 def written_columns(row: Mapping[str, Any]) -> frozenset[str]:

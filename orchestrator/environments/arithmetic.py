@@ -70,7 +70,7 @@ class ArithmeticConfig(GeneratedConfig):
             question = (story + QUESTION).format(a=a, b=b, **words)
             task_id = f"{operations[index]}-{a}-{b}"
             columns = {"question": question, "answer": str(calculate(a, b))}
-            labelled = LabelledRow(columns, operation=operations[index])
+            labelled = LabelledRow(columns | {"operation": operations[index]}, identity=columns)
             yield Task(task_id, labelled, origin=f"arithmetic task {task_id}")
 
     def _count_calculations(self) -> int:

@@ -212,10 +212,6 @@ class Environment(ABC):
     def open(self, task: Task, group_seed: int, seed: int) -> Session | Harness:
         """Must do no work, and must not fail. The rollouts of a group share `group_seed`."""
 
-    def as_graded(self, task: Task) -> Task:
-        """The task with the row that graders see."""
-        return task
-
     async def grade_group(self, seeds: Sequence[int]) -> list[Grade]:
         """The part of its own reward that compares the episodes with these seeds."""
         raise NotImplementedError

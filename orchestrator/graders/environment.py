@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Protocol
 
 from orchestrator.config.environment import EnvironmentConfig
@@ -19,8 +20,6 @@ class GradedTasks(Protocol):
 
     train_tasks: Sequence[Task]
     eval_tasks: Sequence[Task]
-
-    def as_graded(self, task: Task) -> Task: ...
 
 
 class EnvironmentGraders:
@@ -51,15 +50,15 @@ class EnvironmentGraders:
 
     def check_task(self, task: Task) -> None:
         """Raises `InputError` if no episode on the task could be graded."""
-        self._graders.check(self._environment.as_graded(task))
+        self._graders.check(task)
 
     async def self_test(self, task: Task) -> None:
         """Raises `InputError` if the task's gold fails, or if an empty answer passes."""
-        await self._graders.self_test(self._environment.as_graded(task))
+        await self._graders.self_test(task)
 
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
         """The sum of the graders that score one reply at a time."""
-        return await self._graders.grade(self._environment.as_graded(task), attempt)
+        return await self._graders.grade(task, attempt)
 
     async def grade_groups(
         self, groups: Sequence[Sequence[TaskAttempt]], with_relative: bool
@@ -94,14 +93,12 @@ class EnvironmentGraders:
         await self._graders.close()
 
     def _read_columns(self) -> None:
-        environment = self._environment
-        sides = environment.train_tasks, environment.eval_tasks
+        sides = self._environment.train_tasks, self._environment.eval_tasks
         if any(sides) and not self._has_read_columns:
-            self._graders.read_columns(lambda: (environment.as_graded(t) for s in sides for t in s))
+            self._graders.read_columns(lambda: chain(*sides))
             self._has_read_columns = True
 
     def _described(self, task: Task, attempt: Attempt) -> TaskAttempt:
-        task = self._environment.as_graded(task)
         try:
             has_messages = self._prompts.is_conversational(task)
         except InputError:  # the environment writes the prompt

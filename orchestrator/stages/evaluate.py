@@ -116,7 +116,7 @@ async def evaluate_sets(
 
         graders = graders_of_set(resources.settings, eval_set.name)
         for task, group in zip(tasks, groups, strict=True):
-            gold = shown_golds(eval_set.environment.as_graded(task), graders)
+            gold = shown_golds(task, graders)
             for rollout in group.rollouts:
                 rollout.gold = gold
         weights = grader_weights(resources.settings, eval_set.name)

@@ -48,7 +48,7 @@ async def _tasks(resources: Resources, label: str) -> list[Task]:
             await environment.start()
     # The unreadable rows stay in, since only a job that is still to run knows them.
     own = (replace(each, left_out=set()) for each in resources.eval_sets if each.name == label)
-    return [each.environment.as_graded(task) for each in own for task in each.tasks]
+    return [task for each in own for task in each.tasks]
 
 
 def _log_limits(name: str, slices: list[Slice], columns: list[str]) -> None:

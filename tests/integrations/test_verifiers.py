@@ -16,11 +16,13 @@ import psutil
 import pytest
 import tomli_w
 
+from orchestrator.data.fingerprints import row_fingerprint
+from orchestrator.data.slices import slice_tasks
 from orchestrator.errors import InputError, OutageError, RunError
 from orchestrator.integrations.verifiers import environment as verifiers
 from orchestrator.integrations.verifiers.config import VerifiersConfig
 from orchestrator.integrations.verifiers.worker.package import LoadRequest, Package, image_url
-from orchestrator.records import Group
+from orchestrator.records import Group, Task
 from orchestrator.runtime.child_processes import restarts_limited
 from tests import tiny
 from tests.configs import write
@@ -126,9 +128,16 @@ def test_the_split_is_the_same_every_time_though_the_package_shuffles():
     first, second = start(**LETTERS), start(**LETTERS)
     assert (len(first.train_tasks), len(first.eval_tasks)) == (36, 4)
     assert first.eval_tasks == second.eval_tasks
-    assert not {t.row["digest"] for t in first.eval_tasks} & {
-        t.row["digest"] for t in first.train_tasks
+    assert not {t.row["question"] for t in first.eval_tasks} & {
+        t.row["question"] for t in first.train_tasks
     }
+
+
+def test_a_task_has_the_packages_columns_and_the_fingerprint_that_older_runs_saved():
+    task = start(**LETTERS).eval_tasks[0]
+    assert [each.value for each in slice_tasks([task], ["question"])] == [task.row["question"]]
+    digest = Package.digest(SimpleNamespace(content=dict), task.row)
+    assert row_fingerprint(task) == row_fingerprint(Task(task.id, {"digest": digest}))
 
 
 @pytest.mark.parametrize(

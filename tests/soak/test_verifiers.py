@@ -111,8 +111,8 @@ def test_tasks():
     assert (len(endless.train_tasks), len(endless.eval_tasks)) == (9000, 1000)
     apart = start(**of("higher_lower", max_tasks=5, eval_arguments={"first": 100}))
     assert [task.id for task in apart.eval_tasks] == [f"eval-{n}" for n in range(5)]
-    assert not {t.row["digest"] for t in apart.eval_tasks} & {
-        t.row["digest"] for t in apart.train_tasks
+    assert not {t.row.identity["digest"] for t in apart.eval_tasks} & {
+        t.row.identity["digest"] for t in apart.train_tasks
     }
 
 

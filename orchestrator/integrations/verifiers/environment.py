@@ -18,6 +18,7 @@ from itertools import count
 from typing import Any
 
 import orchestrator
+from orchestrator.data.rows import LabelledRow
 from orchestrator.data.splits import split_by_position
 from orchestrator.environments.base import ChatEndpointInfo, Environment, Harness
 from orchestrator.errors import MAX_TRACEBACK_CHARACTERS, InputError, OutageError, RunError
@@ -102,7 +103,7 @@ class VerifiersWorker:
             )
         self._writer: asyncio.StreamWriter | None = None
         self.rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        """The content of each task, by side, if graders need it."""
+        """The content of each task, by side."""
         self.exit_reason = ""
         """Empty while the process is running."""
 
@@ -207,7 +208,6 @@ class VerifiersEnvironment(Environment):
         self._settings, self._held_out = settings, held_out
         self.train_tasks, self.eval_tasks = [], []
         self._digests: dict[str, list[int]] = {}
-        self._rows: dict[str, list[dict[str, Any]]] = {}
         self._worker: VerifiersWorker | None = None
         self._restarts = RestartCounter(f"the worker of `{settings.package}`")
         self._restart: tuple[asyncio.Task[None], asyncio.Semaphore] | None = None
@@ -216,17 +216,10 @@ class VerifiersEnvironment(Environment):
         if not self._digests:
             self._worker = VerifiersWorker(self._settings)
             self._digests = await self._worker.load()
-            self._rows = self._worker.rows
             self._split()
 
     def open(self, task: Task, group_seed: int, seed: int) -> Harness:
         return VerifiersHarness(self, task, seed)
-
-    def as_graded(self, task: Task) -> Task:
-        if not self._rows:  # the worker sends them only if there are graders
-            return task
-        side, _, index = task.id.partition("-")
-        return Task(task.id, self._rows[side][int(index)], f"{task.origin}, task {task.id}")
 
     async def grade_group(self, seeds: Sequence[int]) -> list[Grade]:
         worker = await self.worker()
@@ -270,6 +263,7 @@ class VerifiersEnvironment(Environment):
             raise RunError(
                 f"`{self._settings.package}` gave different tasks when it was loaded again"
             )
+        self._worker.rows.clear()  # the tasks have those of the first worker
         self._restart = None
 
     async def _close_worker(self) -> None:
@@ -296,8 +290,17 @@ class VerifiersEnvironment(Environment):
         self.train_tasks, self.eval_tasks = self._tasks(side, kept), self._tasks(side, held_out)
 
     def _tasks(self, side: str, indices: Iterable[int]) -> list[Task]:
-        digests, origin = self._digests[side], self._settings.package
-        return [Task(f"{side}-{n}", {"digest": digests[n]}, origin) for n in indices]
+        """A task is known by its digest, which also covers the images that its row may lack."""
+        assert self._worker
+        rows, digests = self._worker.rows[side], self._digests[side]
+        return [
+            Task(
+                f"{side}-{n}",
+                LabelledRow(rows[n], identity={"digest": digests[n]}),
+                f"{self._settings.package}, task {side}-{n}",
+            )
+            for n in indices
+        ]
 
 
 class VerifiersHarness(Harness):

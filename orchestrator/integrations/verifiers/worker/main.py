@@ -1,9 +1,9 @@
 """Loads a package and runs its episodes, many at once.
 
 Each line on the channel is JSON. The first is a `LoadRequest`, answered with `tasks` or an `error`.
-If rlrun has graders, a line with `side` and `row` comes first for each task. After that, a line
-with `id`, `task`, `seed` and `chat` starts an episode, and `id` alone cancels it. Each episode is
-answered once, with its `id` and `grade`.
+A line with `side` and `row` comes before that for each task. Afterwards, a line with `id`, `task`,
+`seed` and `chat` starts an episode, and `id` alone cancels it. Each episode is answered once, with
+its `id` and `grade`.
 
 If the answer has `awaits_group`, the episode is kept until a line has its seed in `forget`. A line
 with `id` and the seeds of a `group` is answered with `grades`.
@@ -28,6 +28,7 @@ from typing import Any
 
 from orchestrator.environments.base import ChatEndpointInfo
 from orchestrator.errors import InputError, describe_error, user_traceback
+from orchestrator.images.values import is_pil_image
 from orchestrator.integrations.verifiers.worker.package import LoadRequest, Package, image_url
 from orchestrator.records import Grade
 from orchestrator.runtime.shutdown import exit_with_parent
@@ -46,9 +47,9 @@ def main(descriptor: int, parent: int, scratch: str) -> None:
         # Before there is a loop, since a package may start one of its own while it loads.
         request = LoadRequest(**json.loads(channel.makefile("rb").readline()))
         package = _load(request)
-        for side, tasks in package.tasks.items() if request.has_graders else ():
+        for side, tasks in package.tasks.items():
             for task in tasks:
-                channel.sendall(_line(side=side, row=package.content(task)))
+                channel.sendall(_row_line(side, package.content(task), request.has_graders))
         asyncio.run(_serve(package, channel.dup()))
     except Exception as error:
         channel.sendall(_line(error=_explain(error)))
@@ -174,9 +175,16 @@ def _drop_old_output() -> None:
         os.lseek(2, 0, os.SEEK_SET)
 
 
-def _as_text(value: object) -> str:
-    return image_url(value) or str(value)
+def _row_line(side: str, row: dict[str, Any], has_graders: bool) -> bytes:
+    """Only graders read a row's images, which are slow to encode."""
+
+    def as_text(value: object) -> str | None:
+        if not has_graders and (is_pil_image(value) or isinstance(value, bytes)):
+            return None
+        return image_url(value) or str(value)
+
+    return f"{json.dumps({'side': side, 'row': row}, default=as_text)}\n".encode()
 
 
 def _line(**message: object) -> bytes:
-    return f"{json.dumps(message, default=_as_text)}\n".encode()
+    return f"{json.dumps(message, default=str)}\n".encode()

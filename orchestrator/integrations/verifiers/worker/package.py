@@ -33,7 +33,7 @@ class LoadRequest:
     max_tasks: int | None
     task_limit: int
     has_graders: bool = False
-    """Whether rlrun has graders for it, which need the content of each task."""
+    """Whether rlrun has graders for it. They may be its only reward, and may read images."""
 
     def take(self, tasks: Iterable[Any]) -> list[Any]:
         taken = list(islice(tasks, self.max_tasks or self.task_limit + 1))
