@@ -7,7 +7,7 @@ import json
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache, partial, wraps
 from typing import Annotated, Any, cast, get_type_hints
@@ -197,7 +197,9 @@ class Toolbox:
             try:
                 if number >= MAX_CALLS:
                     raise BadCallError(TOO_MANY_CALLS)
-                if not (tool := self._find(call)):
+                if mistake := call_error(call, self._tools):
+                    raise BadCallError(mistake)
+                if not (tool := self._tools[call.name]):
                     is_done = True
                     continue
                 run, result = await tool.run(call, context)
@@ -222,13 +224,12 @@ class Toolbox:
         self._tools[tool_name(schema)] = tool
         self.schemas.append(schema)
 
-    def _find(self, call: ToolCall) -> Tool | None:
-        if call.fault:
-            raise BadCallError(call.fault)
-        if call.name not in self._tools:
-            hint = did_you_mean(call.name, self._tools)
-            raise BadCallError(f"there is no tool `{call.name:.80}`{hint}")
-        return self._tools[call.name]
+
+def call_error(call: ToolCall, tools: Collection[str]) -> str | None:
+    """What to tell the model if its call is malformed, or names none of these tools."""
+    if call.fault or call.name in tools:
+        return call.fault
+    return f"there is no tool `{call.name:.80}`{did_you_mean(call.name, tools)}"
 
 
 def merged_schemas(

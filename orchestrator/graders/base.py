@@ -47,6 +47,9 @@ class BatchGrader(Grader):
     needs_full_size = False
     """Whether a batch from which replies are left out must be filled up with copies of the rest."""
 
+    async def grade(self, task: Task, attempt: Attempt) -> Grade:
+        return (await self.grade_batch([(task, attempt)]))[0]
+
     async def grade_batch(self, batch: Sequence[TaskAttempt]) -> list[Grade]:
         """Returns a grade for each attempt. After an exception, `RetryingBatchGrader` finds the
         replies that cause it, by calls with other batches."""

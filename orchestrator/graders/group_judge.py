@@ -24,7 +24,7 @@ from orchestrator.graders.judge import (
 )
 from orchestrator.graders.judge_images import JudgeImages, with_named_images
 from orchestrator.images.messages import images_in
-from orchestrator.records import Attempt, Grade, Message, Task
+from orchestrator.records import Attempt, Grade, Message
 from orchestrator.redaction import redact_data
 from orchestrator.seeding import derive_seed
 
@@ -86,9 +86,6 @@ class GroupJudgeGrader(Judge, BatchGrader):
         transcripts = [{"messages": [prompt, reply]} for reply in replies]
         images = JudgeImages.within(self._config.max_images, self._sample_images)
         return self._request(SAMPLE_RUBRIC, transcripts, images, self._max_characters)[0]
-
-    async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        return (await self.grade_batch([(task, attempt)]))[0]
 
     async def grade_batch(self, batch: Sequence[TaskAttempt]) -> list[Grade]:
         """A single attempt is sent too, which shows whether it is what the judge fails on."""

@@ -330,7 +330,7 @@ class PythonGrader(Grader):
         )
 
 
-class PythonGroupGrader(PythonGrader, BatchGrader):
+class PythonGroupGrader(BatchGrader, PythonGrader):
     """A function that takes a group's `rollouts` and its task's columns, and returns a list."""
 
     takes_groups = needs_full_size = True
@@ -341,9 +341,6 @@ class PythonGroupGrader(PythonGrader, BatchGrader):
         super().__init__(config, function, parameters)
         self.is_serial = self._concurrency == 1
 
-    async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        return (await self.grade_batch([(task, attempt)]))[0]
-
     async def grade_batch(self, batch: Sequence[TaskAttempt]) -> list[Grade]:
         def arguments() -> dict[str, Any]:
             rollouts = [GroupMember.of(attempt) for _, attempt in batch]
@@ -353,7 +350,7 @@ class PythonGroupGrader(PythonGrader, BatchGrader):
         return self._reader.read_batch(await self._call(arguments), len(batch))
 
 
-class PythonBatchGrader(PythonGrader, BatchGrader):
+class PythonBatchGrader(BatchGrader, PythonGrader):
     """A function that takes a list for each keyword, and returns a list."""
 
     def __init__(
@@ -380,9 +377,6 @@ class PythonBatchGrader(PythonGrader, BatchGrader):
     def check(self, task: Task) -> None:
         if self._convention is not TRL:
             super().check(task)
-
-    async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        return (await self.grade_batch([(task, attempt)]))[0]
 
     async def grade_batch(self, batch: Sequence[TaskAttempt]) -> list[Grade]:
         if (is_conversational := self._config.conversational) is not None:

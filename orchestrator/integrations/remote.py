@@ -127,24 +127,11 @@ class RemoteService:
             )
             sending.add_done_callback(self._record_reply)
             try:
-                await self._wait_for_reply(sending, path)
+                await self.health.wait_for_reply(sending, self.url + path)
                 return self._read(sending.result(), model, path)
             except BaseException:
                 self._in_background(_abandon(sending, undo))
                 raise
-
-    async def _wait_for_reply(self, sending: asyncio.Task[Any], path: str) -> None:
-        timeout_s, sent_at = self._config.request_timeout_s, time.monotonic()
-        while not await finishes_within(
-            sending, min(WATCH_S, sent_at + timeout_s - time.monotonic())
-        ):
-            if time.monotonic() - sent_at >= timeout_s:
-                timeout = HttpError(
-                    "timeout", f"{self.url}{path} gave no answer in {timeout_s:g} s"
-                )
-                self.health.record_timeout(timeout, sent_at)
-                raise timeout
-            await self.health.wait_for_recovery()
 
     def _record_reply(self, sending: asyncio.Task[Any]) -> None:
         if not sending.cancelled() and not sending.exception():
@@ -223,11 +210,22 @@ class ServiceHealth:
         async with holding_slot(self._outage[1]):
             self.raise_if_failed()
 
+    async def wait_for_reply(self, reply: asyncio.Future[Any], url: str) -> None:
+        """Watches the service until the reply is done. Raises `HttpError` at the time limit."""
+        timeout_s, sent_at = self._config.request_timeout_s, time.monotonic()
+        deadline = sent_at + timeout_s
+        while not await finishes_within(reply, min(WATCH_S, deadline - time.monotonic())):
+            if time.monotonic() >= deadline:
+                timeout = HttpError("timeout", f"{url} gave no answer in {timeout_s:g} s")
+                self._record_timeout(timeout, sent_at)
+                raise timeout
+            await self.wait_for_recovery()
+
     def record_reply(self) -> None:
         self._answered_at = time.monotonic()
         self._unanswered.clear()
 
-    def record_timeout(self, error: HttpError, sent_at: float) -> None:
+    def _record_timeout(self, error: HttpError, sent_at: float) -> None:
         """Counts timeouts, since a service may pass its health check and answer nothing else."""
         if sent_at > self._answered_at:
             self._unanswered.append(sent_at)

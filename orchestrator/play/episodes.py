@@ -10,13 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.rollout import RolloutConfig
 from orchestrator.config.run import PLACEHOLDER_MODEL, Config
 from orchestrator.config.settings import Settings
-from orchestrator.environments.base import Environment
-from orchestrator.environments.grading import build_environment, start_with_graders
+from orchestrator.environments.grading import open_environment
 from orchestrator.environments.history import SplitHistory
 from orchestrator.errors import InputError, require_extra
 from orchestrator.graders.local_models import LocalModels, device_without_policy
@@ -42,7 +40,6 @@ from orchestrator.sandbox.pool import SandboxPool
 from orchestrator.seeding import derive_seed, seed_global_generators
 from orchestrator.stages.fixed_seats import FixedPlayers
 from orchestrator.store.inputs import input_files
-from orchestrator.store.outputs import require_resolved
 
 if TYPE_CHECKING:
     from orchestrator.serving.recording_proxy import RecordingProxy
@@ -74,7 +71,10 @@ async def play_group(
     settings = stage.settings
     table, measurement = choose_environment(settings, choice.environment)
     async with AsyncExitStack() as stack:
-        environment = await _open(table, settings, config, path, stack)
+        await stack.enter_async_context(LocalModels(device_without_policy(config.compute)).shared())
+        history = SplitHistory.of(path, config.model.base)
+        sandboxes = SandboxPool(settings.sandbox, input_files(config))
+        environment = await open_environment(table, sandboxes, history, stack)
         task, split = choose_task(environment, choice)
         if choice.seat is not None:
             check_seat(environment, choice.seat)
@@ -101,22 +101,6 @@ async def play_group(
         return await _Play(
             settings, replies, transcript, stack, group, heading, choice.episodes
         ).run(limits)
-
-
-async def _open(
-    table: EnvironmentConfig, settings: Settings, config: Config, path: Path, stack: AsyncExitStack
-) -> Environment:
-    require_resolved(table.needs)
-    await stack.enter_async_context(LocalModels(device_without_policy(config.compute)).shared())
-    sandboxes = SandboxPool(settings.sandbox, input_files(config))
-    stack.push_async_callback(sandboxes.close)
-    environment = build_environment(table, sandboxes)
-    stack.push_async_callback(environment.close)
-    if environment.graders:
-        stack.push_async_callback(environment.graders.close)
-    SplitHistory.of(path, config.model.base).restore(environment, table)
-    await start_with_graders(environment)
-    return environment
 
 
 def _limits(rollout: RolloutConfig, sampling: RolloutConfig | Measurement) -> EpisodeLimits:

@@ -17,7 +17,7 @@ from orchestrator.graders.local_models import LocalModels, models_of_job
 from orchestrator.heartbeat import beat
 from orchestrator.images.messages import images_in
 from orchestrator.models.support import why_not_classifier
-from orchestrator.records import Attempt, Grade, Task
+from orchestrator.records import Attempt, Grade
 
 if TYPE_CHECKING:
     from orchestrator.reward_models.classifier import Classifier
@@ -104,9 +104,6 @@ class RewardModelGrader(BatchGrader):
             await models.call(self._scorer, models)
         except InputError as error:
             raise InputError(f"grader `{self._config.name}`: {error}") from None
-
-    async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        return (await self.grade_batch([(task, attempt)]))[0]
 
     async def grade_batch(self, batch: Sequence[TaskAttempt]) -> list[Grade]:
         try:

@@ -7,8 +7,9 @@ from typing import Any
 
 from orchestrator.data.row_templates import row_template
 from orchestrator.data.rows import list_columns
+from orchestrator.data.tools import tool_name
 from orchestrator.environments.image_finder import stands_for_image
-from orchestrator.environments.tools import BadCallError
+from orchestrator.environments.tools import BadCallError, call_error
 from orchestrator.errors import InputError, describe_error, did_you_mean
 from orchestrator.integrations.openenv.client import ErrorReply
 from orchestrator.plain_data import to_plain_data, to_text
@@ -62,13 +63,8 @@ class ToolActions:
     is_mcp: bool = False
 
     def action_for(self, call: ToolCall) -> Json:
-        names = [tool["function"]["name"] for tool in self.tools]
-        if call.fault:
-            raise BadCallError(call.fault)
-        if call.name not in names:
-            raise BadCallError(
-                f"there is no tool `{call.name:.80}`{did_you_mean(call.name, names)}"
-            )
+        if mistake := call_error(call, list(map(tool_name, self.tools))):
+            raise BadCallError(mistake)
         try:
             to_plain_data(call.arguments, ECHO_DEPTH)
         except ValueError:

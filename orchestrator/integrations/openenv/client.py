@@ -19,14 +19,12 @@ from orchestrator.integrations.remote import (
     FIRST_DELAY_S,
     RELEASE_S,
     RETRIES,
-    WATCH_S,
     RemoteService,
     ServiceReply,
     is_transient,
 )
 from orchestrator.plain_data import to_plain_data
 from orchestrator.runtime.background_loop import in_background
-from orchestrator.runtime.concurrency import finishes_within
 from orchestrator.runtime.http import MAX_REPLY_BYTES, HttpError, read_api_key
 from orchestrator.runtime.retries import Backoff, retry
 from orchestrator.wording import counted
@@ -86,7 +84,7 @@ class OpenEnvSocket:
         health.raise_if_failed()
         exchange = in_background(self._exchange(json.dumps(message)))
         try:
-            await self._wait_for_reply(exchange)
+            await health.wait_for_reply(exchange, self._shown)
             text = exchange.result()
         except HttpError:
             await health.wait_for_recovery()
@@ -122,17 +120,6 @@ class OpenEnvSocket:
                         await connection.wait_closed()
             finally:
                 connection.transport.abort()
-
-    async def _wait_for_reply(self, exchange: asyncio.Future[Any]) -> None:
-        timeout_s, sent_at = self._config.request_timeout_s, time.monotonic()
-        while not await finishes_within(
-            exchange, min(WATCH_S, sent_at + timeout_s - time.monotonic())
-        ):
-            if time.monotonic() - sent_at >= timeout_s:
-                timeout = HttpError("timeout", f"{self._shown} gave no answer in {timeout_s:g} s")
-                self._service.health.record_timeout(timeout, sent_at)
-                raise timeout
-            await self._service.health.wait_for_recovery()
 
     async def _exchange(self, text: str) -> str | bytes:
         self._exchanging = asyncio.current_task()

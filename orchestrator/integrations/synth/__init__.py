@@ -1,0 +1,1 @@
+"""synth-ai's task apps and hosted environments, and a server for its protocol."""

@@ -11,8 +11,8 @@ from orchestrator.data.row_templates import row_template
 from orchestrator.data.tasks import SeedList
 from orchestrator.environments.base import Environment, InitialObservation, Session, StepResult
 from orchestrator.environments.image_finder import ImageFinder, stands_for_image
-from orchestrator.environments.tools import MAX_CALLS, TOO_MANY_CALLS
-from orchestrator.errors import InputError, describe_error, did_you_mean
+from orchestrator.environments.tools import MAX_CALLS, TOO_MANY_CALLS, call_error
+from orchestrator.errors import InputError, describe_error
 from orchestrator.images.messages import Piece, with_pieces
 from orchestrator.integrations.remote import ServiceReply, is_transient
 from orchestrator.integrations.synth.hosted_episode import HostedEpisode, HostedService
@@ -91,10 +91,8 @@ class SynthFormatter:
 
     def call_error(self, call: ToolCall) -> str:
         """Why the call is invalid, if it is. The service would treat it as a no-op."""
-        if call.fault:
-            return call.fault
-        if call.name not in self._validators:
-            return f"there is no tool `{call.name:.80}`{did_you_mean(call.name, self._validators)}"
+        if mistake := call_error(call, self._validators):
+            return mistake
         error = best_match(self._validators[call.name].iter_errors(call.arguments))
         return f"{error.message:.500}" if error else ""
 

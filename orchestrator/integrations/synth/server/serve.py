@@ -12,7 +12,7 @@ from orchestrator.config.environment import EnvironmentConfig
 from orchestrator.config.run import Config
 from orchestrator.config.settings import Settings
 from orchestrator.environments.base import Harness
-from orchestrator.environments.grading import build_environment, start_with_graders
+from orchestrator.environments.grading import open_environment
 from orchestrator.environments.history import SplitHistory
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.graders.local_models import LocalModels, device_without_policy
@@ -25,7 +25,6 @@ from orchestrator.sandbox.pool import SandboxPool
 from orchestrator.serving.address import listen, read_server_key, url_of
 from orchestrator.serving.http_server import HttpServer
 from orchestrator.store.inputs import input_files
-from orchestrator.store.outputs import require_resolved
 
 log = logging.getLogger(__name__)
 
@@ -97,24 +96,17 @@ async def _start(
         raise refusal(f"has no {'graders' if own.has_tasks else 'tasks'}")
     if any(each.is_relative for each in own.graders):
         raise refusal("has a grader that compares a group's rollouts, which only a trainer sees")
-    require_resolved(own.needs)
     sandboxes = SandboxPool(settings.sandbox, input_files(config))
-    stack.push_async_callback(sandboxes.close)
-    environment = build_environment(own, sandboxes)
-    stack.push_async_callback(environment.close)
-    if graders := environment.graders:
-        stack.push_async_callback(graders.close)
+    environment = await open_environment(own, sandboxes, history, stack)
     if environment.seating:
         raise refusal("has several seats, and the protocol has one player")
-    history.restore(environment, own)
-    await start_with_graders(environment)
     task = (environment.train_tasks or environment.eval_tasks)[0]
     if isinstance(environment.open(task, group_seed=0, seed=0), Harness):
         raise refusal(CALLS_THE_MODEL)
     environment.check_task(task)
     await environment.self_test(task)
-    if graders:
-        graders.check_task(task)
+    if environment.graders:
+        environment.graders.check_task(task)
     rollout = settings.rollout
     limits = EpisodeLimits(
         SamplingParams(
