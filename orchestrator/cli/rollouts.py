@@ -250,7 +250,7 @@ def grade(
     with gc_paused():
         from orchestrator.config.run import GradingConfig
         from orchestrator.data.run_images import RunImages
-        from orchestrator.offline_grading import grade_rows
+        from orchestrator.offline_grading.rows import grade_rows
         from orchestrator.progress import Progress
         from orchestrator.runtime.output import output_to_stderr
         from orchestrator.runtime.signals import run_async

@@ -1,24 +1,23 @@
-"""An episode's tools: running the model's calls, and the schemas of typed Python functions."""
+"""An episode's tools, and how the model's calls to them are run."""
 
 import asyncio
 import copy
 import inspect
 import json
 import logging
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache, partial, wraps
-from typing import Annotated, Any, cast, get_type_hints
+from typing import Any, cast
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic import ValidationError
 
 from orchestrator.data.tools import read_schemas, require_distinct, tool_name
 from orchestrator.environments.base import StepResult, ToolRun
 from orchestrator.environments.image_finder import MediaError
 from orchestrator.environments.observations import result_pieces
+from orchestrator.environments.tool_signatures import ToolSignature, signature_of
 from orchestrator.errors import InputError, RunError, describe_error, did_you_mean, user_traceback
 from orchestrator.graders.failures import http_status, is_network_error
 from orchestrator.graders.json_schema import JsonSchema
@@ -46,21 +45,6 @@ class ToolUnavailableError(Exception):
     def __init__(self, tool: str, is_crash: bool = False) -> None:
         super().__init__(tool)
         self.tool, self.is_crash = tool, is_crash
-
-
-@dataclass(frozen=True)
-class ToolSignature:
-    """A tool's JSON Schema, and the Pydantic model that validates its arguments."""
-
-    name: str
-    schema: dict[str, Any]
-    arguments: type[BaseModel]
-    takes_task: bool
-
-    def keywords(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Raises `ValidationError`. An argument that is left out keeps the function's default."""
-        valid, fields = self.arguments.model_validate(given), self.arguments.model_fields
-        return {str(fields[key].alias): getattr(valid, key) for key in valid.model_fields_set}
 
 
 @dataclass(frozen=True)
@@ -309,85 +293,3 @@ def warn_once(tool: str, kind: object, event: str, error: str) -> None:
         log.warning(
             "the tool `%s` %s, and the model is shown the error: %.300r", tool, event, error
         )
-
-
-# Schemas from type hints and docstrings
-
-_signature_cache: dict[object, tuple[object, ToolSignature]] = {}
-"""By a function's code and name: the result of `_declared`, and the signature made from it."""
-
-
-def signature_of(function: Callable[..., Any]) -> ToolSignature:
-    """Cached by the function's code, since each episode may bring new methods or closures."""
-    name = getattr(function, "__name__", "")
-    if not inspect.isroutine(function) or not re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.ASCII):
-        raise InputError(f"a tool must be a function with a name, unlike {function!r:.80}")
-    key = getattr(inspect.unwrap(function), "__code__", function), name
-    declared = _declared(function)
-    if key not in _signature_cache or _signature_cache[key][0] != declared:
-        try:
-            _signature_cache[key] = declared, _read_signature(function, name)
-        except Exception as error:
-            reason = describe_error(error).partition("\n")[0]
-            raise InputError(f"the tool `{name}` has no schema: {reason}") from error
-    return _signature_cache[key][1]
-
-
-def _declared(function: Callable[..., Any]) -> object:
-    """What may differ between closures of the same code. `repr` lets array defaults compare."""
-    inner = inspect.unwrap(function)
-    defaults = [getattr(inner, name, None) for name in ("__defaults__", "__kwdefaults__")]
-    types = getattr(function, "__annotations__", None)
-    return (
-        function.__doc__,
-        types,
-        repr([types, defaults, getattr(function, "__signature__", None)]),
-    )
-
-
-def _read_signature(function: Callable[..., Any], name: str) -> ToolSignature:
-    from docstring_parser import parse
-
-    docs, hints = (
-        parse(inspect.getdoc(function) or ""),
-        get_type_hints(function, include_extras=True),
-    )
-    descriptions = {each.arg_name: each.description for each in docs.params if each.description}
-    parameters = dict(inspect.signature(function).parameters)
-    takes_task = "task" in parameters and parameters["task"].kind is inspect.Parameter.KEYWORD_ONLY
-    if takes_task:
-        del parameters["task"]
-    # By alias, since a parameter may be named like an attribute of Pydantic's models.
-    fields: dict[str, Any] = {}
-    for number, (key, parameter) in enumerate(parameters.items()):
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise InputError(f"`{key}` cannot be passed by name")
-        if key == "self" and key not in hints:
-            raise InputError(
-                f"it is not bound to an object; set `self.tools = [self.{name}]` in `__init__`"
-            )
-        if key not in hints:
-            raise InputError(f"`{key}` has no type; write it like `{key}: str`")
-        field = (
-            Field(alias=key, description=descriptions[key])
-            if key in descriptions
-            else Field(alias=key)
-        )
-        default = ... if parameter.default is parameter.empty else parameter.default
-        fields[f"field_{number}"] = Annotated[hints[key], field], default
-    arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
-    schema = arguments.model_json_schema(schema_generator=_WithoutTitles)
-    del schema["title"], schema["additionalProperties"]
-    described = {
-        "name": name,
-        "description": (docs.description or "").strip(),
-        "parameters": schema,
-    }
-    return ToolSignature(name, {"type": "function", "function": described}, arguments, takes_task)
-
-
-class _WithoutTitles(GenerateJsonSchema):
-    """Leaves out the titles of fields, which would cost tokens and add nothing."""
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False

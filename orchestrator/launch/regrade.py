@@ -29,7 +29,7 @@ from orchestrator.launch.relocation import (
     moved_images,
     overrides_for_moves,
 )
-from orchestrator.offline_grading import RegradeSettings, regrade_rollouts
+from orchestrator.offline_grading.rollouts import RegradeSettings, regrade_rollouts
 from orchestrator.planning.eval_sets import result_set_names
 from orchestrator.progress import Progress
 from orchestrator.reporting.rollouts import Regraded, RolloutFilter, select_rollouts

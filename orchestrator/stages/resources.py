@@ -37,7 +37,7 @@ from orchestrator.environments.demonstrations import solver_demonstrations
 from orchestrator.environments.evaluation_sets import EvalSet, environment_of_set
 from orchestrator.environments.grading import build_environment
 from orchestrator.environments.history import SplitHistory
-from orchestrator.environments.prompted import SavedTaskIndex
+from orchestrator.environments.saved_tasks import SavedTaskIndex
 from orchestrator.errors import require_extra
 from orchestrator.inference.engine import Engine, SamplingParams
 from orchestrator.planning.episodes import longest_episode

@@ -32,7 +32,7 @@ from orchestrator.environments.evaluation_sets import environment_of_set
 from orchestrator.environments.grading import start_with_graders
 from orchestrator.errors import InputError
 from orchestrator.inference.server import ServerKind
-from orchestrator.offline_grading import RegradeSettings, regrade_rollouts
+from orchestrator.offline_grading.rollouts import RegradeSettings, regrade_rollouts
 from orchestrator.planning.plan import Job
 from orchestrator.planning.planner import PREFLIGHT
 from orchestrator.plugins import load_function, load_object

@@ -58,7 +58,7 @@ sys.exit(" ".join(heavy & sys.modules.keys()) or 0)
 
 
 def test_grade_starts_without_torch():
-    code = "import sys, orchestrator.cli.app, orchestrator.cli.rollouts, orchestrator.offline_grading; sys.exit('torch' in sys.modules)"
+    code = "import sys, orchestrator.cli.app, orchestrator.cli.rollouts, orchestrator.offline_grading.rows; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -9,7 +9,7 @@ from orchestrator.config.run import Config, GradingConfig
 from orchestrator.environments.dataset import DatasetConfig
 from orchestrator.errors import InputError
 from orchestrator.integrations.synth.config import SynthTaskAppConfig
-from orchestrator.offline_grading import grade_rows
+from orchestrator.offline_grading.rows import grade_rows
 from orchestrator.store.inputs import record_inputs
 from orchestrator.store.run_folder import RunFolder
 from tests.graders.building import build_environment
