@@ -59,8 +59,9 @@ def _require_references(schema: dict[str, Any]) -> None:
     root = Resource.from_contents(schema, default_specification=DRAFT202012)
     pending = [(root, REGISTRY.resolver_with_root(root))]
     for part, resolver in pending:  # the list grows
-        pending += [(each, resolver.in_subresource(each)) for each in part.subresources()]
-        if isinstance(part.contents, dict) and isinstance(target := part.contents.get("$ref"), str):
+        inner = (each for each in part.subresources() if isinstance(each.contents, dict))
+        pending += [(each, resolver.in_subresource(each)) for each in inner]
+        if isinstance(target := part.contents.get("$ref"), str):
             try:
                 resolver.lookup(target)
             except (Unresolvable, ValueError, TypeError):

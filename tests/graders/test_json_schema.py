@@ -62,3 +62,5 @@ def test_references_that_lead_somewhere_are_followed():
     schema = JsonSchema({"properties": parts, "$defs": {"City": named}})
     assert schema.violation({"city": "Paris", "rule": {}, "$ref": {"$ref": "x"}}) is None
     assert schema.violation({"city": 1}) == "$.city: 1 is not of type 'string'"
+    older = {"$schema": DRAFTS[0], "dependencies": {"a": {"$ref": "#/items"}, "b": ["a"]}, "items": {}}  # fmt: skip
+    assert JsonSchema(older).violation({"b": 1}) == "$: 'a' is a dependency of 'b'"
