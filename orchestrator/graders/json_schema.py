@@ -50,8 +50,8 @@ class JsonSchema:
 
 def _require_references(schema: dict[str, Any]) -> None:
     """The library follows a `$ref` only once a value reaches it. A mistyped one would then fail
-    just the replies that have the right form."""
-    from jsonschema_specifications import REGISTRY  # the drafts' own schemas
+    just the replies that have the right form. `REGISTRY` has the drafts' own schemas."""
+    from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped]
     from referencing import Resource
     from referencing.exceptions import Unresolvable
     from referencing.jsonschema import DRAFT202012
