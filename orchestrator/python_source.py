@@ -5,12 +5,12 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from inspect import Parameter, Signature
 from pathlib import Path
+from typing import NamedTuple
 
 MAX_SOURCE_BYTES = 10_000_000
 UNREADABLE_SOURCE = (OSError, SyntaxError, ValueError, RecursionError, MemoryError)
@@ -18,8 +18,7 @@ UNREADABLE_SOURCE = (OSError, SyntaxError, ValueError, RecursionError, MemoryErr
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-@dataclass(frozen=True)
-class ModuleSource:
+class ModuleSource(NamedTuple):
     bindings: Mapping[str, list[ast.AST]]
     """For each top-level name, the statements that may bind it. `*` stands for any name."""
 

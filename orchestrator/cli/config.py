@@ -17,7 +17,8 @@ from orchestrator.cli.output import (
     show_diagnostics,
     show_validation,
 )
-from orchestrator.runtime.hardware import gc_paused
+from orchestrator.runtime.hardware import gc_seldom
+from orchestrator.runtime.shutdown import skip_teardown
 
 commands = typer.Typer()
 
@@ -67,10 +68,11 @@ def validate(
     variables: Vars = None,
 ) -> None:
     """Report every problem in configs and their data. It needs no GPU or network."""
-    with gc_paused():
-        from orchestrator.validation import folders
+    skip_teardown()
+    with gc_seldom():
+        from orchestrator.validation.folders import validate_paths
 
-    result = folders.validate_paths(paths, with_vars(overrides, variables), strict)
+        result = validate_paths(paths, with_vars(overrides, variables), strict)
     show_validation(result.diagnostics, result.configs, form)
     if any(each.severity == "error" for each in result.diagnostics):
         raise typer.Exit(BAD_INPUT)

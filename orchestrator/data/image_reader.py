@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.section import ImageColumns
 from orchestrator.data.fingerprints import hash_texts
@@ -18,7 +18,6 @@ from orchestrator.data.image_cells import (
     messages_in,
     place_of,
 )
-from orchestrator.data.image_loading import ImageLoader
 from orchestrator.data.image_record import source_folder
 from orchestrator.data.readers import ParsedRow, RowReader
 from orchestrator.data.rows import (
@@ -45,6 +44,9 @@ from orchestrator.images.values import (
 )
 from orchestrator.records import Image
 
+if TYPE_CHECKING:
+    from orchestrator.data.image_loading import ImageLoader
+
 REFERENCE = "\0image"
 """The one key of the object that stands for an image in a row's text."""
 TO_LEAVE_OUT = "to do without the column, set `images = false`"
@@ -62,7 +64,6 @@ class ImageReader(RowReader):
         """Whether any cell might have been an image, so that more than the rows' text counts."""
         self._rows, self._columns, self._run = rows, columns, current_images()
         self._rules, self._is_recorded = checked_with or self._run.rules, not checked_with
-        self._loader = ImageLoader(is_checked_only=bool(checked_with))
         self._image_columns = {columns.named} if columns.named else set[str]()
         self._doubts: dict[str, FileMessage] = {}
         """For each usual column, the first row that is wrong if the column holds images."""
@@ -110,7 +111,7 @@ class ImageReader(RowReader):
 
     def parse(self, text: str, source: int) -> Row:
         row = self._rows.parse(text, source)
-        if self._loader.images:
+        if self.has_candidates and self._loader.images:
             self._restore(row)
         return row
 
@@ -285,6 +286,12 @@ class ImageReader(RowReader):
             return source if isinstance(source, Image) else self._loader.load(source)
         except ImageError as error:
             raise ImageError(f"`{column}`: {error}") from None
+
+    @cached_property
+    def _loader(self) -> "ImageLoader":
+        from orchestrator.data.image_loading import ImageLoader
+
+        return ImageLoader(is_checked_only=not self._is_recorded)
 
     @cached_property
     def _folders(self) -> list[Path]:

@@ -37,7 +37,6 @@ from orchestrator.data.splits import (
     split_by_position,
 )
 from orchestrator.data.tasks import RowStore, TaskList, split_tasks
-from orchestrator.environments.evaluation_sets import environment_of_set
 from orchestrator.errors import InputError
 from orchestrator.store import files
 from orchestrator.store.layout import SPLITS_FILE, run_that_made, run_that_saved
@@ -146,6 +145,8 @@ class _PositionalRun:
 
     def record(self) -> SplitRecord:
         """Raises `InputError` if the rows that the run split are no longer available."""
+        from orchestrator.environments.evaluation_sets import environment_of_set
+
         snapshot, snapshots = self._inputs["config_snapshot"], self._folder.snapshots
         text = snapshots.get(snapshot).decode() if snapshots.has(snapshot) else None
         config = Config.model_validate(tomllib.loads(text or self._folder.saved_config()))

@@ -4,9 +4,9 @@ import copy
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from orchestrator.data.rows import ABSENT, as_variable, column_value
 from orchestrator.errors import GraderError
@@ -20,8 +20,7 @@ MAX_WRAPPERS = 20
 GROUND_TRUTH = (VERL_GOLD, "ground_truth")
 
 
-@dataclass(frozen=True)
-class Parameters:
+class Parameters(NamedTuple):
     """The keywords that a function takes, other than those that already have a value."""
 
     named: tuple[str, ...] = ()
@@ -45,14 +44,13 @@ class Parameters:
         )
 
 
-@dataclass(frozen=True)
-class Convention:
+class Convention(NamedTuple):
     name: str
     values: Callable[[Task, Attempt], dict[str, Any]]
     """The keywords that describe one reply. A batch has a list for each."""
     keywords: tuple[str, ...]
     """All the keywords that are not the name of a column."""
-    renamed_columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    renamed_columns: Mapping[str, tuple[str, ...]] = {}
     """Keywords that come from one of these columns."""
     is_batched: bool = False
 

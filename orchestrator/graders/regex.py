@@ -1,10 +1,9 @@
 """The `regex` grader: a pattern must occur in the reply, or capture the gold answer."""
 
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 from unicodedata import normalize
-
-import regex
 
 from orchestrator.config.checks import CheckContext
 from orchestrator.config.graders import GraderConfig
@@ -27,7 +26,9 @@ if TYPE_CHECKING:
 PATTERN_TIMEOUT_S = 1.0
 
 # With lookaround or a backreference, whether a group matches depends on the text around it.
-DEPENDS_ON_CONTEXT = regex.compile(r"\(\?<?[=!]|\(\?P=|\(\?\(|\\[1-9gkKBG]")
+DEPENDS_ON_CONTEXT = re.compile(r"\(\?<?[=!]|\(\?P=|\(\?\(|\\[1-9gkKBG]")
+# Where `regex` may find syntax that `re` takes for text, or where `re` would warn of that.
+EXTENDED_SYNTAX = re.compile(r"\{|\([?*]|\[\^?\]|\[[^\]]*[\\[]|--|&&|~~|\|\|")
 
 
 class RegexGraderConfig(GraderConfig):
@@ -42,6 +43,8 @@ class RegexGraderConfig(GraderConfig):
     tells_unreadable = True
 
     def check(self, context: CheckContext) -> Iterator[Issue]:
+        if _is_plain_and_valid(self.pattern):
+            return
         try:
             RegexGrader(self)
         except InputError as error:
@@ -56,6 +59,8 @@ class RegexGraderConfig(GraderConfig):
 
 class RegexGrader(Grader):
     def __init__(self, config: RegexGraderConfig) -> None:
+        import regex
+
         self._answer = config.answer
         try:
             self._pattern = regex.compile(config.pattern)
@@ -94,8 +99,18 @@ class RegexGrader(Grader):
         return Grade(float(is_gold), detail=f"read {found!r:.80}")
 
 
+def _is_plain_and_valid(pattern: str) -> bool:
+    """It spares most validations the import of `regex`."""
+    try:
+        return not EXTENDED_SYNTAX.search(pattern) and bool(re.compile(pattern))
+    except (re.error, RecursionError):
+        return False
+
+
 def _can_capture(pattern: str, gold: str) -> bool:
     """Whether any group of the pattern, tried on its own, matches the gold. True if unsure."""
+    import regex
+
     if DEPENDS_ON_CONTEXT.search(pattern):
         return True
     try:

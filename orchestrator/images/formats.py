@@ -3,21 +3,21 @@
 import re
 
 FORMATS = {
-    "PNG": re.compile(rb"\x89PNG\r\n\x1a\n"),
-    "JPEG": re.compile(rb"\xff\xd8\xff"),
-    "WEBP": re.compile(rb"RIFF....WEBP", re.DOTALL),
-    "GIF": re.compile(rb"GIF8[79]a"),
-    "BMP": re.compile(rb"BM.{12}[\x0c-\x7c]\0\0\0", re.DOTALL),
-    "TIFF": re.compile(rb"II[*+]\0|MM\0[*+]"),
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "JPEG": rb"\xff\xd8\xff",
+    "WEBP": rb"RIFF....WEBP",
+    "GIF": rb"GIF8[79]a",
+    "BMP": rb"BM.{12}[\x0c-\x7c]\0\0\0",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
 }
 """How the files start, by Pillow's name for the format."""
 OTHER_FORMATS = {
-    "AVIF": re.compile(rb"....ftypavi[fs]", re.DOTALL),
-    "HEIC": re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL),
-    "JPEG XL": re.compile(rb"\xff\x0a|\0\0\0\x0cJXL "),
-    "JPEG 2000": re.compile(rb"\0\0\0\x0cjP  "),
-    "SVG": re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml.{0,500}?)?<(!DOCTYPE )?svg", re.DOTALL),
-    "PDF": re.compile(rb"%PDF-"),
+    "AVIF": rb"....ftypavi[fs]",
+    "HEIC": rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)",
+    "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "JPEG 2000": rb"\0\0\0\x0cjP  ",
+    "SVG": rb"(\xef\xbb\xbf)?\s*(<\?xml.{0,500}?)?<(!DOCTYPE )?svg",
+    "PDF": rb"%PDF-",
 }
 SUFFIX = re.compile(r"\.(a?png|jpe?g|jfif|mpo|webp|gif|bmp|tiff?|avif|hei[cf]|jxl|jp2|svg)", re.I)
 
@@ -30,12 +30,12 @@ JPEG_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}
 
 def media_type_of(data: bytes) -> str | None:
     """None unless the data starts as a file in one of the `FORMATS` does."""
-    return next((f"image/{n.lower()}" for n, start in FORMATS.items() if start.match(data)), None)
+    return (name := _format_of(data, FORMATS)) and f"image/{name.lower()}"
 
 
 def starts_as_image(data: bytes) -> bool:
     """Whether it is in any known format, even one that cannot be read."""
-    return any(start.match(data) for start in (FORMATS | OTHER_FORMATS).values())
+    return bool(_format_of(data, FORMATS | OTHER_FORMATS))
 
 
 def why_unreadable(data: bytes) -> str:
@@ -43,16 +43,20 @@ def why_unreadable(data: bytes) -> str:
         return "is an empty file"
     if data.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer; run `git lfs pull`"
-    if name := next((name for name, start in OTHER_FORMATS.items() if start.match(data)), None):
+    if name := _format_of(data, OTHER_FORMATS):
         return f"is in the format {name}, which is not read; convert it to PNG or JPEG"
     return "cannot be decoded: it is damaged, or is not a PNG, JPEG, WebP, GIF, BMP or TIFF file"
 
 
 def without_metadata(data: bytes) -> bytes | None:
     """The same compressed pixels and nothing else, for a PNG or a JPEG file."""
-    if FORMATS["PNG"].match(data):
+    if (name := _format_of(data, FORMATS)) == "PNG":
         return _bare_png(data)
-    return _bare_jpeg(data) if FORMATS["JPEG"].match(data) else None
+    return _bare_jpeg(data) if name == "JPEG" else None
+
+
+def _format_of(data: bytes, formats: dict[str, bytes]) -> str | None:
+    return next((name for name, start in formats.items() if re.match(start, data, re.S)), None)
 
 
 def _bare_png(data: bytes) -> bytes | None:

@@ -164,6 +164,19 @@ def gc_frozen() -> Iterator[None]:
 
 
 @contextmanager
+def gc_seldom() -> Iterator[None]:
+    """For work that is mostly imports, but may go on for too long to pause the collector."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+        gc.freeze()  # or the next allocation would start a collection
+        gc.unfreeze()
+    finally:
+        gc.set_threshold(*usual)
+
+
+@contextmanager
 def gc_paused() -> Iterator[None]:
     """For long imports, such as torch's, of which an eighth would go on looking for garbage."""
     was_enabled = gc.isenabled()

@@ -13,6 +13,7 @@ EXIT_DEADLINE_S = 5.0
 PARENT_POLL_S = 0.1
 
 _exit_actions: list[Callable[[], None]] | None = None
+_skips_teardown = False
 
 
 @contextmanager
@@ -31,11 +32,20 @@ def bounded_exit() -> Iterator[None]:
     finally:
         if _exit_actions:  # only a supervised command adds one
             _start_exit_timers(code)
+        elif _skips_teardown:
+            atexit.register(os._exit, code)
 
 
 def exits_after_command() -> bool:
     """True in the `rlrun` program, and False in a program that calls rlrun as a library."""
     return _exit_actions is not None
+
+
+def skip_teardown() -> None:
+    """Has the `rlrun` program exit without unloading its modules. It is for a short command that
+    runs no user code, writes no file and flushes what it prints."""
+    global _skips_teardown
+    _skips_teardown = exits_after_command()
 
 
 def run_at_exit(action: Callable[[], None]) -> None:

@@ -10,7 +10,6 @@ from orchestrator.config.run import Config
 from orchestrator.config.section import Product, referenced_stage
 from orchestrator.config.stages import UnloadedStageConfig
 from orchestrator.errors import closest_match
-from orchestrator.planning.eval_sets import stages_that_grade
 from orchestrator.store.outputs import not_saved
 from orchestrator.validation.context import RunContext
 
@@ -66,6 +65,8 @@ def check_order(context: CheckContext) -> Iterator[Issue]:
         yield context.error(key, f"`{stage.name}` needs `{reference}`, but {problem}; {fix}")
     if not (stage.trains_policy and context.settings.evaluation.every):
         return
+    from orchestrator.planning.eval_sets import stages_that_grade
+
     for name, producers in stages_that_grade(context.settings).items():
         if later := sorted(not_yet.intersection(producers) - {stage.name}):
             message = (

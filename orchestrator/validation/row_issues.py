@@ -18,14 +18,6 @@ from orchestrator.data.prompts import NAME_PROMPT_COLUMN, PROMPT_COLUMNS
 from orchestrator.data.readers import DATA_SUFFIXES
 from orchestrator.data.row_templates import row_template
 from orchestrator.data.rows import FileMessage, as_variable, list_names, normalize_column
-from orchestrator.environments.evaluation_sets import (
-    NO_GRADERS,
-    agent_of_set,
-    continues_final_message,
-    environment_of_set,
-    map_of_set,
-    setting_owner,
-)
 from orchestrator.errors import InputError
 from orchestrator.images.class_folders import has_class_folders
 from orchestrator.images.values import is_path
@@ -103,6 +95,15 @@ def environment_usage(key: str, environment: EnvironmentConfig, settings: Settin
 
 
 def evaluation_set_usage(key: str, named: EvaluationSet, settings: Settings) -> RowUsage:
+    from orchestrator.environments.evaluation_sets import (
+        NO_GRADERS,
+        agent_of_set,
+        continues_final_message,
+        environment_of_set,
+        map_of_set,
+        setting_owner,
+    )
+
     first = next(iter(settings.environment), None)
     if agent := agent_of_set(named, first):
         graded_by = key if named.graders else "environment.0"

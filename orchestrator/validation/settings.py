@@ -13,7 +13,6 @@ from orchestrator.config.sandbox import IMAGE_KEYS
 from orchestrator.config.section import Section
 from orchestrator.config.settings import grader_weights
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.planning.eval_sets import result_set_names
 from orchestrator.records import grader_of
 from orchestrator.redaction import redact, redact_data
 from orchestrator.store.layout import RUN_FILE
@@ -167,6 +166,8 @@ def check_gates_have_a_baseline(context: CheckContext) -> Iterator[Issue]:
             message = "is ignored, since nothing is trained; use `min_reward`"
             yield context.warning(key, message, "environment")
         elif stage.name:
+            from orchestrator.planning.eval_sets import result_set_names
+
             names = result_set_names(context.run)
             own = names[stage.name].get(gate.set or next(iter(names[stage.name]), ""))
             if not any(own in names[name].values() for name in ("", *trained)):
