@@ -151,7 +151,8 @@ def prompt_fingerprint(
     )
     if not is_compared:
         row = task.row.source if isinstance(task.row, MappedRow) else key ^ _images_hash(images)
-        return _with_images(Fingerprint(key, row, _prompt_hash(messages, contents), key), images)
+        found = Fingerprint(key, row, _prompt_hash(messages, contents), key)
+        return _with_images(found, images) if images else found
     shown = {normalize_column(column.partition(".")[0]) for column in used}
     row = _row_hash(task.row, [name for name in ID_COLUMNS if name not in shown])
     found = _from_messages(key, row, messages, contents, contents, filling)

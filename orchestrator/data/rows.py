@@ -151,9 +151,11 @@ def find_column(row: Mapping[str, Any], name: object) -> str | None:
 
 def column_value(row: Mapping[str, Any], column: str) -> Any:
     """The column's value, or `ABSENT`. The name `a.b` reaches into a nested object."""
+    if column in row.keys():  # noqa: SIM118 (as above)
+        return row[column]
     if (key := find_column(row, column)) is not None:
         return row[key]
-    for dot in re.finditer(r"\.", column):
+    for dot in re.finditer(r"\.", column) if "." in column else ():
         outer = find_column(row, column[: dot.start()])
         if outer is not None and isinstance(row[outer], dict):
             value = column_value(row[outer], column[dot.end() :])

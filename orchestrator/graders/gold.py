@@ -52,9 +52,10 @@ def gold_text_or_list(task: Task, column: str) -> str | list[Any]:
 
 def first_present_column(task: Task, columns: Sequence[str]) -> str:
     """The first of these columns that the row has. If it has none, the first, for the error."""
-    return next(
-        (each for each in columns if column_value(task.row, each) is not ABSENT), columns[0]
-    )
+    for each in columns:
+        if column_value(task.row, each) is not ABSENT:
+            return each
+    return columns[0]
 
 
 def gold_columns(graders: Sequence[GraderConfig]) -> list[str]:

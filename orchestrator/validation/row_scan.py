@@ -268,8 +268,11 @@ class _Scanner:
             return
         scan.prompts.append(fingerprint)
         scan.numbers.append(number)
-        length = sum([len(message.get("content") or "") for message in messages])
-        scan.longest_characters = max(scan.longest_characters, length)
+        length = 0
+        for message in messages:
+            length += len(message.get("content") or "")
+        if length > scan.longest_characters:
+            scan.longest_characters = length
         if images := images_in(messages):
             # Without Pillow, no size is known.
             sizes = [(each.width, each.height) for each in images if each.width]
