@@ -91,14 +91,15 @@ class EndedGroup:
             _attempt(rollout, self.seed),
             token_ids=ids or None,
             trainer_state=self.trainer_state,
-            prompt_length=_prompt_length(rollout),
+            prompt_length=prompt_length(rollout),
             turns=rollout.turns,
             grade=rollout.grade,
         )
 
 
-def _prompt_length(rollout: Rollout) -> int:
-    """A prompt may hold examples of replies, so the model's own are counted from the end."""
+def prompt_length(rollout: Rollout) -> int:
+    """How many messages come before the first reply. A prompt may hold examples of replies, so the
+    model's own are counted from the end."""
     messages, turns = rollout.messages, rollout.turns
     first_context = [turn for turn in turns if turn.context_start == turns[0].context_start]
     end = turns[len(first_context)].context_start if len(first_context) < len(turns) else None

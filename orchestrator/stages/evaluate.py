@@ -11,8 +11,7 @@ from orchestrator.config.graders import ADD_A_MEASURE
 from orchestrator.config.issues import Issue
 from orchestrator.config.settings import grader_weights, graders_of_set
 from orchestrator.data.fingerprints import content_id, hash_texts
-from orchestrator.data.prompts import prompt_messages
-from orchestrator.data.tasks import SeedList, TaskList
+from orchestrator.data.tasks import TaskList
 from orchestrator.errors import RunError, describe_error
 from orchestrator.graders.gold import shown_golds
 from orchestrator.images.messages import images_in
@@ -70,10 +69,12 @@ class EvaluateStage(StandaloneStage):
 
 async def run_evaluation(job: Job, resources: "Resources") -> None:
     """Evaluates saved weights, the base model or a remote model on the job's sets."""
+    from orchestrator.stages.seen_prompts import record_seen_prompts
+
     async with open_runner(job, resources) as runner:
         await evaluate_sets(job, resources, runner)
     del runner  # it holds the weights
-    _record_seen_prompts(job, resources)
+    record_seen_prompts(job, resources)
     await _explain_cut_off_gains(job, resources)
 
 
@@ -305,36 +306,3 @@ def _log_score(record: Line, groups: list[Group]) -> None:
         )
     if record["errors"]:
         log.warning("the commonest error on %s: %s", record["set"], commonest_error(groups))
-
-
-def _record_seen_prompts(job: Job, resources: "Resources") -> None:
-    """Records the held-out seeds whose prompt also came up in training. Different seeds may
-    generate the same task, which shows only in their rollouts. This looks only at single-turn
-    episodes, where the prompt is all that the model is given."""
-    results, overlap = resources.folder.results, resources.folder.run().get("overlap", {})
-    latest = {each["set"]: each["step"] for each in results.evaluations()}
-    for eval_set in resources.eval_sets:
-        if not isinstance(eval_set.tasks, SeedList) or job.sets.get(eval_set.name) not in latest:
-            continue
-        name = job.sets[eval_set.name]
-        rollouts = [r for r in results.evaluation_rollouts(name, latest[name]) if r["turns"]]
-        prompts = {each["task_id"]: _prompt_hash(each) for each in rollouts}
-        # If all tasks have the same prompt, they differ in hidden state, as Wordle's do.
-        if len(set(prompts.values())) < 2 or any(len(each["turns"]) > 1 for each in rollouts):
-            continue
-        trained = {
-            _prompt_hash(rollout)
-            for line in results.metrics()
-            if line.get("rollouts")
-            for rollout in results.training_rollouts(line["stage"], line["step"])
-        }
-        if seen := [task for task, prompt in prompts.items() if prompt in trained]:
-            log.warning(
-                "%s of %s: the same prompt came up in training", counted(len(seen), "task"), name
-            )
-            overlap[name] = list(dict.fromkeys([*overlap.get(name, ()), *seen]))
-            resources.folder.update_run(overlap=overlap)
-
-
-def _prompt_hash(rollout: Line) -> int:
-    return hash(repr(prompt_messages(rollout["messages"])))

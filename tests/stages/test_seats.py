@@ -141,6 +141,16 @@ def test_self_play_that_settles_after_it_had_signal_reaches_its_evaluation(proje
     assert "Self-play has settled" in (run.path / "report.md").read_text()
 
 
+def test_a_held_out_game_stays_held_out_when_a_move_in_it_came_up_in_training(project):
+    run = project.run("rollout={prompts_per_step=8, max_new_tokens=1}", "training.steps=1")
+    trained, held_out = (
+        {r["messages"][0]["content"] for r in run.rollouts(split) if r["seat"] == "b"}
+        for split in ("train", "eval")
+    )
+    assert trained & held_out
+    assert not run.record["overlap"]
+
+
 def test_generate_keeps_the_best_reply_of_each_seat(project):
     stage = "stages=[{kind='generate', min_reward=-1000, keep_cut_off=true, tasks=3}]"
     project.config.write_text(project.config.read_text().partition("[training]")[0])

@@ -161,17 +161,41 @@ def test_two_environments_that_share_a_file_train_on_neither_ones_held_out_rows(
     assert rlrun("validate", project.config, "--strict", "--set", both).exit_code == 2
 
 
-@pytest.mark.parametrize(("prompt", "seen"), [("{seed % 2} x", 8), ("{seed} x", 0), ("x", 0)])
-def test_held_out_seeds_that_open_as_trained_ones_did_are_recorded(project, prompt, seen):
+def seeded_game(project, prompt):
     (project.folder / "game.py").write_text(
         "class Game:\n"
         f"    def __init__(self, seed): self.prompt = f'{prompt}'\n"
         "    def prepare(self): return self.prompt\n"
         "    def grade(self, messages): return len(messages[-1]['content'])\n"
     )
-    game = f"environment={{kind='python', factory='{project.folder}/game.py:Game'}}"
-    run = project.run(game, *EVERY_ROW, "training.steps=1")
+    return f"environment={{kind='python', factory='{project.folder}/game.py:Game'}}"
+
+
+@pytest.mark.parametrize(("prompt", "seen"), [("{seed % 2} x", 8), ("{seed} x", 0), ("x", 0)])
+def test_held_out_seeds_that_open_as_trained_ones_did_are_recorded(project, prompt, seen):
+    run = project.run(seeded_game(project, prompt), *EVERY_ROW, "training.steps=1")
     assert len(run.record["overlap"].get("python", [])) == seen
+
+
+def test_held_out_seeds_whose_prompt_is_in_generated_rows_are_recorded(project):
+    generate = "{kind='generate', tasks=8, samples=2, min_reward=0, keep_cut_off=true}"
+    stages = f"stages=[{generate}, {{kind='sft', data='stage:generate', validation_rows=0}}]"
+    game = seeded_game(project, "{seed if seed % 2 else 0} x")
+    run = project.run(game, stages, "training.steps=1")
+    seeds = [each["task_id"] for each in run.rollouts("eval")]
+    assert set(run.record["overlap"]["python"]) == {s for s in seeds if int(s[-1]) % 2 == 0}
+
+
+def test_an_example_that_held_out_seeds_share_with_trained_ones_is_no_overlap(project):
+    (project.folder / "game.py").write_text(
+        "class Game:\n"
+        "    def __init__(self, seed):\n"
+        "        self.turns = ('user', seed % 2), ('assistant', 'x'), ('user', seed)\n"
+        "    def prepare(self): return [{'role': r, 'content': str(c)} for r, c in self.turns]\n"
+        "    def grade(self, messages): return len(messages[-1]['content'])\n"
+    )
+    game = f"environment={{kind='python', factory='{project.folder}/game.py:Game'}}"
+    assert not project.run(game, "rollout.prompts_per_step=4", "training.steps=1").record["overlap"]
 
 
 def test_a_users_environment_keeps_its_split_when_its_rows_gain_a_column(project, data):
