@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from orchestrator.inference.builtin.cascade_attention import MIN_SAVED_ELEMENTS, SharedPrompts
 from orchestrator.inference.builtin.fast_layers import Replacement, fast_layers, replaced, source_of
 from orchestrator.inference.builtin.padded_attention import replacement_for, shared_prompts
 from orchestrator.inference.builtin.padded_cache import EMPTY_ROW, PaddedCache, Row, RowState
 from orchestrator.inference.builtin.pass_inputs import PassInputs
 from orchestrator.inference.builtin.prefix_sharing import PrefillPass
-from orchestrator.inference.builtin.shared_prompts import MIN_SAVED_ELEMENTS, SharedPrompts
 from orchestrator.models.architecture import cache_keyword, can_select_logits
 from orchestrator.models.device import upload
 from orchestrator.models.text_model import Model, text_config, unwrap_peft

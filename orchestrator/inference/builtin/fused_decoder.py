@@ -1,15 +1,14 @@
 """Decodes with the fused forward pass on a CPU. Its KV cache holds each shared prefix once."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from orchestrator.heartbeat import beat
+from orchestrator.inference.builtin.cascade_attention import PrefixAttention, attention_with_lse
 from orchestrator.inference.builtin.kv_cache import (
     FUSED_SPARE_TOKENS,
     KVBuffer,
@@ -18,7 +17,6 @@ from orchestrator.inference.builtin.kv_cache import (
 )
 from orchestrator.inference.builtin.prefix_sharing import prefix_groups
 from orchestrator.inference.builtin.sampling import Tokens
-from orchestrator.inference.builtin.shared_prompts import attention_with_lse
 from orchestrator.models.fused.attention import AttentionBlock, attention_blocks, tree_attention
 from orchestrator.models.fused.linear import Projection, SeparateProjections, fuse_projections
 from orchestrator.models.fused.transformer import FusedTransformer
@@ -55,7 +53,7 @@ class FusedDecoder:
         self._current_kernels = kernels
         self._prefixes: list[SharedPrefix] = []
         self._prefix_of: list[SharedPrefix | None] = []
-        self._grouping: QueryGrouping | None = None
+        self._to_prefixes: PrefixAttention | None = None
 
     @property
     def _kernels(self) -> Kernels:
@@ -97,7 +95,7 @@ class FusedDecoder:
         self.prefix_cache.extend(other.prefix_cache)
         self._prefixes += other._prefixes
         self._prefix_of += other._prefix_of
-        self._grouping = None
+        self._to_prefixes = None
 
     def select(self, slots: Sequence[int]) -> None:
         """Keeps only these rows, which must be in `compaction_order`."""
@@ -107,7 +105,7 @@ class FusedDecoder:
         kept = compaction_order([slot for slot, each in enumerate(self._prefixes) if each in used])
         self.prefix_cache.keep(kept)
         self._prefixes = [self._prefixes[slot] for slot in kept]
-        self._grouping = None
+        self._to_prefixes = None
 
     def copy_cache(self, row: int) -> list[SequenceKV]:
         own, prefix = self.row_cache[row].clone(), self._prefix_of[row]
@@ -127,29 +125,26 @@ class FusedDecoder:
         self.row_cache.lengths = [length + 1 for length in self.row_cache.lengths]
         own, own_mask = self.row_cache.filled()
         shared = self.prefix_cache.filled() if self._prefixes else None
+        if shared and not self._to_prefixes:
+            slots = {prefix: slot for slot, prefix in enumerate(self._prefixes)}
+            groups = [slots[prefix] if prefix else None for prefix in self._prefix_of]
+            self._to_prefixes = PrefixAttention(groups, len(slots))
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            states = own[layer]
-            states[0][rows, :, columns], states[1][rows, :, columns] = keys, values
-            if not shared:
-                return decode_attention(queries, LayerKV(states, own_mask), None, None)
-            common = LayerKV(shared[0][layer], shared[1])
-            return decode_attention(
-                queries, LayerKV(states, own_mask), common, self._query_grouping(queries)
-            )
+            own_keys, own_values = own[layer]
+            own_keys[rows, :, columns], own_values[rows, :, columns] = keys, values
+            queries = queries.unflatten(1, (keys.shape[1], -1))
+            result, lse = attention_with_lse(queries, own_keys, own_values, own_mask)
+            if not (shared and self._to_prefixes):
+                return result
+            (prefix_keys, prefix_values), mask = shared[0][layer], shared[1]
+            other, other_lse = self._to_prefixes(queries, prefix_keys, prefix_values, mask)
+            return result.lerp(other, (other_lse - lse).sigmoid_().to(result.dtype)[..., None])
 
         return self._kernels.head(self._kernels.transformer(tokens, positions, attend))[0]
 
     def _prefix_lengths(self) -> list[int]:
         return [prefix.length if prefix else 0 for prefix in self._prefix_of]
-
-    def _query_grouping(self, queries: Tensor) -> "QueryGrouping":
-        if self._grouping is None:
-            slots = {prefix: slot for slot, prefix in enumerate(self._prefixes)}
-            of_rows = [slots[prefix] if prefix else None for prefix in self._prefix_of]
-            heads = self._kernels.transformer.kv_heads
-            self._grouping = group_queries(of_rows, heads, queries.shape[1] // heads)
-        return self._grouping
 
 
 @dataclass(frozen=True)
@@ -243,69 +238,3 @@ def _prefill_chunks(
             chunk = []
         chunk.append(block)
     yield chunk
-
-
-class QueryGrouping(NamedTuple):
-    """Indices that arrange the queries by prefix group, so that each prefix's keys are read
-    once."""
-
-    to_groups: Tensor
-    """Its shape is (groups, KV heads, queries). A smaller group is padded with an arbitrary
-    query."""
-    to_rows: Tensor
-    bias: Tensor
-    """Minus infinity for the rows that share no prefix, and 0 for the others."""
-
-
-class LayerKV(NamedTuple):
-    states: Tensor
-    """One layer's keys and values, of shape (2, slots, heads, tokens, head_dim)."""
-    mask: Tensor
-
-
-def group_queries(groups: Sequence[int | None], heads: int, gqa_ratio: int) -> QueryGrouping:
-    """`groups` has each row's prefix group. Each of the KV `heads` serves `gqa_ratio` query
-    heads."""
-    members: list[list[int]] = [[] for _ in range(1 + max(g for g in groups if g is not None))]
-    memberships = [(0, 0)] * len(groups)
-    for row, group in enumerate(groups):
-        if group is not None:
-            memberships[row] = group, len(members[group])
-            members[group].append(row)
-    most = max(map(len, members))
-    rows = torch.tensor([own + [0] * (most - len(own)) for own in members])
-    by_row = torch.arange(len(groups) * heads * gqa_ratio).view(-1, heads, gqa_ratio)
-    by_member = torch.arange(rows.numel() * heads * gqa_ratio).view(
-        len(members), heads, most, gqa_ratio
-    )
-    group_of, member_of = torch.tensor(memberships).T
-    bias = torch.tensor([-math.inf if group is None else 0.0 for group in groups])
-    return QueryGrouping(
-        by_row[rows].transpose(1, 2).flatten(2),
-        by_member[group_of, :, member_of].flatten(),
-        bias[:, None, None],
-    )
-
-
-def decode_attention(
-    queries: Tensor, own: LayerKV, shared: LayerKV | None, grouping: QueryGrouping | None
-) -> Tensor:
-    """Attends to each row's own tokens and to its shared prefix separately, and combines the two by
-    their log-sum-exps (cascade attention). The queries are (rows, heads, head_dim)."""
-    rows, _, head_dim = queries.shape
-    result, lse = _attention_with_lse(queries.view(rows, own.states.shape[2], -1, head_dim), own)
-    if shared is None or grouping is None:
-        return result
-    grouped = queries.view(-1, head_dim).index_select(0, grouping.to_groups.flatten())
-    other, other_lse = _attention_with_lse(
-        grouped.view(*grouping.to_groups.shape, head_dim), shared
-    )
-    other = other.reshape(-1, head_dim).index_select(0, grouping.to_rows).view(result.shape)
-    other_lse = other_lse.flatten()[grouping.to_rows].view(lse.shape) + grouping.bias
-    return result.lerp(other, (other_lse - lse).sigmoid_().to(result.dtype)[..., None])
-
-
-def _attention_with_lse(queries: Tensor, cache: LayerKV) -> tuple[Tensor, Tensor]:
-    """Returns the attention over this cache alone, and the log-sum-exp of its scores."""
-    keys, values = cache.states
-    return attention_with_lse(queries, keys, values, cache.mask)

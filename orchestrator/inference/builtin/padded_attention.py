@@ -15,8 +15,8 @@ from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
+from orchestrator.inference.builtin.cascade_attention import SharedPrompts, attention_with_lse
 from orchestrator.inference.builtin.gpu_memory import MAX_SCORES
-from orchestrator.inference.builtin.shared_prompts import SharedPrompts, attention_with_lse
 from orchestrator.models.device import device_kind
 
 HARMLESS_TENSORS = frozenset({"position_ids", "cache_position"})
