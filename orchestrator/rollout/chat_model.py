@@ -79,7 +79,7 @@ class Reply:
         message: Message = {"role": "assistant", "content": self.content}
         if self.reasoning_content is not None:
             message["reasoning_content"] = self.reasoning_content
-        if calls := [_call_as_dict(call) for call in self.turn.tool_calls if not call.fault]:
+        if calls := [call_as_dict(call) for call in self.turn.tool_calls if not call.fault]:
             message["tool_calls"] = calls
         return message
 
@@ -153,7 +153,7 @@ class TextChatModel(ABC):
     async def reply(self, request: ChatRequest, on_text: OnText | None = None) -> Reply: ...
 
 
-def _call_as_dict(call: ToolCall) -> dict[str, Any]:
+def call_as_dict(call: ToolCall) -> dict[str, Any]:
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}
 

@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.images.messages import with_text_part
 from orchestrator.records import Message, ToolCall
 from orchestrator.rollout.chat_format import ChatFormat, ThinkingFormat, ThinkingKey
+from orchestrator.rollout.chat_model import call_as_dict
 from orchestrator.rollout.template_messages import (
     with_system_message,
     with_thinking_at,
@@ -49,9 +50,7 @@ MIN_END_CHARACTERS = 3
 
 
 def calling(*calls: ToolCall, content: str = "") -> Message:
-    functions = [(each.id, {"name": each.name, "arguments": each.arguments}) for each in calls]
-    written = [{"id": name, "type": "function", "function": each} for name, each in functions]
-    return {"role": "assistant", "content": content, "tool_calls": written}
+    return {"role": "assistant", "content": content, "tool_calls": [*map(call_as_dict, calls)]}
 
 
 class Marks:

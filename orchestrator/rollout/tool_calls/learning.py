@@ -87,7 +87,7 @@ class Probe:
         return text
 
 
-def learn_format(probe: Probe) -> ToolParser | None:
+def learn_parser(probe: Probe) -> ToolParser | None:
     """Returns the template's format, if calls that it writes are read back as they were given."""
     # A template that writes Python's form of a dict expects the arguments as JSON text.
     if FIRST.name not in (one := probe.reply("", FIRST)) or repr(FIRST.arguments) in one:

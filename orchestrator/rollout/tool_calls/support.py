@@ -17,7 +17,7 @@ from orchestrator.rollout.tool_calls.learning import (
     TOOLS,
     Probe,
     escaped,
-    learn_format,
+    learn_parser,
     reads_back,
 )
 from orchestrator.rollout.tool_calls.marks import fill
@@ -170,7 +170,7 @@ def _learn(template: "_Template", support: ToolSupport) -> ToolSupport | None:
         given = replace(support, writes_calls=True, arguments_as_text=as_text, id_style=id_style)
         probe = template.probe(given, no_text)
         long_id = replace(FIRST, id="call_0123456789abcd")
-        if not probe.write("", [long_id]) or not (parser := learn_format(probe)):
+        if not probe.write("", [long_id]) or not (parser := learn_parser(probe)):
             continue
         # Some templates lose a call that has text beside it, or misplace one in a later turn.
         later = template.probe(given, no_text, [_reply("", [SECOND]), SECOND.result(_RESULT)])
