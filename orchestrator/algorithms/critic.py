@@ -18,8 +18,7 @@ from orchestrator.algorithms.advantage_source import (
 from orchestrator.config.settings import Settings
 from orchestrator.errors import InputError
 from orchestrator.records import Group, Rollout
-from orchestrator.training.datum import Datum, Metrics, MicroBatch, Totals
-from orchestrator.training.optimizer import finite_or_none
+from orchestrator.training.datum import Datum, Metrics, MicroBatch, Totals, finite_or_none
 from orchestrator.training.trainer import Trainer
 
 VARIANCE_EPSILON = 1e-8

@@ -19,8 +19,8 @@ from orchestrator.algorithms.turn_credit import TurnCredit
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import POLICY, REFERENCE
 from orchestrator.records import Group, Rollout, split_by_seat
-from orchestrator.training.datum import Datum, FieldValue, Metrics, Totals
-from orchestrator.training.optimizer import finite_or_none, learning_rate
+from orchestrator.training.datum import Datum, FieldValue, Metrics, Totals, finite_or_none
+from orchestrator.training.optimizer import learning_rate
 from orchestrator.training.trainer import Trainer
 from orchestrator.training.worker import UPDATE_PHASES, UpdateResult
 

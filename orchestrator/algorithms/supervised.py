@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from orchestrator.training.datum import Datum
-from orchestrator.training.optimizer import finite_or_none
+from orchestrator.training.datum import Datum, finite_or_none
 from orchestrator.training.trainer import Trainer
 
 VALIDATION_BATCH_SIZE = 256

@@ -50,6 +50,14 @@ def choose_device(compute: ComputeConfig) -> torch.device:
     return device
 
 
+def named_device(name: str | None) -> torch.device:
+    """The device that a grader's or a seat's `device` names. By default it is a GPU, if any."""
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
+        raise InputError(f'`device` is "{name}", and the number of GPUs here is {found}')
+    return device
+
+
 def apple_gpu(compute: ComputeConfig) -> torch.device | None:
     """Apple's GPU, if there is one and the config leaves the choice open. It is only for a model
     that one process holds, and that has been compared with the CPU there."""

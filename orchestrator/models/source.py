@@ -22,6 +22,7 @@ from transformers import (
 )
 from transformers.utils.hub import cached_file
 
+from orchestrator.config.graders import LocalModel
 from orchestrator.config.model import ModelConfig
 from orchestrator.errors import InputError, describe_error
 from orchestrator.heartbeat import writing_to
@@ -226,6 +227,23 @@ class ModelSource:
 
     def _has_file(self, name: str) -> bool:
         return self.is_folder and Path(self.location, name).is_file()
+
+
+def pinned_source(model: LocalModel, commits: dict[str, str]) -> ModelSource:
+    """Adds to `commits` that of a model on the hub, unless it has one. An adapter on the hub is
+    read from its folder in the cache."""
+    name = f"{model.location}@{model.revision or 'main'}"
+    source = ModelSource(model.location, commits.get(name, model.revision))
+    if source.is_folder:
+        return source
+    if not (file := source.find_file("config.json") or source.find_file("adapter_config.json")):
+        return source  # loading it will say why
+    commit = commits.setdefault(name, file.parent.name)
+    if file.name == "config.json":
+        return ModelSource(model.location, commit)
+    with explaining_load_errors(source), downloading(source):
+        folder = download_snapshot(model.location, commit, "adapter_model*")
+    return ModelSource(str(folder.absolute()))
 
 
 def _adapter_shapes(folder: Path) -> dict[str, Sequence[int]]:

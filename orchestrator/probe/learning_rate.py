@@ -14,8 +14,8 @@ from torch import Tensor
 
 from orchestrator.config.training import TrainingConfig
 from orchestrator.probe.stage import StageProbe
-from orchestrator.training.datum import Datum
-from orchestrator.training.optimizer import finite_or_none, learning_rate
+from orchestrator.training.datum import Datum, finite_or_none
+from orchestrator.training.optimizer import learning_rate
 from orchestrator.training.trainer import Trainer
 
 KEY = "training.learning_rate"

@@ -14,10 +14,21 @@ from orchestrator.config.graders import LocalModel
 from orchestrator.config.model import ModelConfig
 from orchestrator.errors import InputError, NoScoreError
 from orchestrator.models.adapters import Adapter, load_adapter, read_adapter
-from orchestrator.models.device import choose_dtype, download, set_up_libraries, upload
-from orchestrator.models.hub_files import download_snapshot
+from orchestrator.models.device import (
+    choose_dtype,
+    download,
+    named_device,
+    set_up_libraries,
+    upload,
+)
 from orchestrator.models.quantization import finish_loading, loading_options
-from orchestrator.models.source import ModelSource, context_of, downloading, explaining_load_errors
+from orchestrator.models.source import (
+    ModelSource,
+    context_of,
+    downloading,
+    explaining_load_errors,
+    pinned_source,
+)
 from orchestrator.models.support import why_not_classifier
 from orchestrator.models.text_model import PEFT_PREFIX
 from orchestrator.models.value_head import classifier_class, pad_token_id
@@ -37,7 +48,7 @@ class Classifier:
         set_up_libraries()
         self.source = pinned_source(model, commits)
         self.tokenizer = self.source.tokenizer()
-        self._device = chosen_device(model.device or default_device)
+        self._device = named_device(model.device or default_device)
         dtype = choose_dtype(ModelConfig(base=model.location, dtype=model.dtype), self._device)
         # Layers are given random values before their weights are read.
         with torch.random.fork_rng(devices=[]), explaining_load_errors(self.source):
@@ -110,30 +121,6 @@ class Classifier:
         widths = (0, len(probe.token_ids) + PROBE_PADDING)
         alone, padded = (torch.tensor(self.logits([probe], width)) for width in widths)
         return torch.allclose(alone, padded, rtol=tolerance, atol=tolerance)
-
-
-def pinned_source(model: LocalModel, commits: dict[str, str]) -> ModelSource:
-    """Adds to `commits` that of a model on the hub, unless it has one. An adapter on the hub is
-    read from its folder in the cache."""
-    name = f"{model.location}@{model.revision or 'main'}"
-    source = ModelSource(model.location, commits.get(name, model.revision))
-    if source.is_folder:
-        return source
-    if not (file := source.find_file("config.json") or source.find_file("adapter_config.json")):
-        return source  # loading it will say why
-    commit = commits.setdefault(name, file.parent.name)
-    if file.name == "config.json":
-        return ModelSource(model.location, commit)
-    with explaining_load_errors(source), downloading(source):
-        folder = download_snapshot(model.location, commit, "adapter_model*")
-    return ModelSource(str(folder.absolute()))
-
-
-def chosen_device(name: str | None) -> torch.device:
-    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
-        raise InputError(f'`device` is "{name}", and the number of GPUs here is {found}')
-    return device
 
 
 def _load(source: ModelSource, device: torch.device, dtype: torch.dtype) -> Any:

@@ -11,17 +11,10 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Literal
 from urllib.parse import urlsplit
 
-from pydantic import (
-    BeforeValidator,
-    Discriminator,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    Tag,
-)
+from pydantic import PositiveFloat
 
 from orchestrator.config.algorithm import AlgorithmConfig
 from orchestrator.config.checks import Access, CheckContext, requires
@@ -29,30 +22,22 @@ from orchestrator.config.environment import PromptedConfig
 from orchestrator.config.figures import Curve, Figure
 from orchestrator.config.issues import Issue
 from orchestrator.config.kind import Needs
-from orchestrator.config.model import ModelConfig, Quantization
-from orchestrator.config.section import (
-    PolicySource,
-    Section,
-    Text,
-    Url,
-    VariableName,
-    referenced_stage,
-)
+from orchestrator.config.model import ModelConfig
 from orchestrator.config.settings import Settings
 from orchestrator.config.stages import POLICY, ModelRole, describe_length
-from orchestrator.config.traits import Trait
 from orchestrator.errors import InputError, RunError, missing_extra
 from orchestrator.records import Group, TrainerState
 from orchestrator.seeding import derive_seed
 from orchestrator.stages.base import HeldOutRow, StepOutput, TrainingContext, Validation
 from orchestrator.stages.rl import RlMethod, RlStage
+from orchestrator.stages.teacher import LocalTeacherConfig, ServerTeacherConfig, TeacherConfig
 from orchestrator.wording import counted
 
 if TYPE_CHECKING:
     from orchestrator.algorithms.advantage_source import AdvantageSource
-    from orchestrator.algorithms.distillation import Comparison, ServerTeacher, Teacher
+    from orchestrator.algorithms.distillation import Comparison
+    from orchestrator.algorithms.teachers import Teacher
     from orchestrator.environments.evaluation_sets import EvalSet
-    from orchestrator.models.source import ModelSource
     from orchestrator.planning.plan import Job
     from orchestrator.rollout.collector import RolloutBatch
     from orchestrator.stages.resources import Resources
@@ -65,73 +50,6 @@ REWARD_KEYS = ("shuffle_rewards", "advantage", "credit", "overlong_penalty")
 """The keys of `[algorithm]` that only say how rewards are used."""
 REPEAT_TOKENS, LOOPING_SHARE = 4, 0.5
 """A reply loops if at least this share of its n-grams of this length repeat an earlier one."""
-
-
-class LocalTeacherConfig(Section):
-    """A teacher that the run loads. It is frozen, and is placed like the reference model."""
-
-    model: PolicySource
-    """A hub id, a model's or an adapter's folder, or `stage:NAME`."""
-    revision: Text | None = None
-    """A branch, tag or commit on the hub. The config saved with a run pins the commit."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 on a GPU that supports it, and otherwise float32."""
-    quantization: Quantization | None = None
-    """`nf4` holds its linear layers in 4 bits, whole on each rank. It needs the `quantization`
-    extra."""
-
-    @property
-    def is_on_hub(self) -> bool:
-        return not (Path(self.model).is_absolute() or referenced_stage(self.model))
-
-
-class ServerTeacherConfig(Section):
-    """A teacher on a running vLLM, SGLang or `rlrun serve`."""
-
-    url: Annotated[Url, Trait.OPERATIONAL]
-    """The server's base URL. Without a path, that is `/v1`."""
-    model: Text | None = None
-    """The teacher's name at that server. Default: the only one that it lists."""
-    api_key_env: Annotated[VariableName | None, Trait.OPERATIONAL] = None
-    """The environment variable that holds the server's key."""
-    concurrency: Annotated[PositiveInt, Trait.OPERATIONAL] = 16
-    """The most requests at once. Each has one rollout."""
-    timeout_s: Annotated[PositiveFloat, Trait.OPERATIONAL] = 120.0
-    """The time limit for one request."""
-    outage_timeout_s: Annotated[NonNegativeFloat, Trait.OPERATIONAL] = 60.0
-    """How long a step waits for a server that is down, before the run stops."""
-
-    def connect(self, resources: "Resources") -> "ServerTeacher":
-        from orchestrator.algorithms.distillation import ServerTeacher
-        from orchestrator.openai_api.client import Endpoint
-
-        parts = urlsplit(self.url)
-        url = parts._replace(path=parts.path.rstrip("/") or "/v1").geturl()
-        endpoint = Endpoint(
-            url, self.model or "", self.api_key_env, self.concurrency, self.timeout_s
-        )
-        student = resources.renderer, resources.vocabulary_size
-        return resources.run.close_at_end(ServerTeacher(endpoint, self.outage_timeout_s, *student))
-
-
-def _text_as_table(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    return {"url" if "://" in value else "model": value}
-
-
-def _teacher_tag(value: Any) -> str:
-    has_url = isinstance(value, dict) and "url" in value
-    return "<server>" if has_url or isinstance(value, ServerTeacherConfig) else "<local>"
-
-
-TeacherConfig = Annotated[
-    Annotated[LocalTeacherConfig, Tag("<local>")] | Annotated[ServerTeacherConfig, Tag("<server>")],
-    Discriminator(_teacher_tag),
-    BeforeValidator(
-        _text_as_table, json_schema_input_type=Text | LocalTeacherConfig | ServerTeacherConfig
-    ),
-]
 
 
 class DistillStage(RlStage):
@@ -218,7 +136,7 @@ class DistillStage(RlStage):
         spec = super().trainer_spec(role, policy)
         if role.name != TEACHER or not isinstance(self.teacher, LocalTeacherConfig):
             return spec
-        weights = _weights(self.teacher, policy.weights)
+        weights = self.teacher.weights(policy.weights)
         stored = checkpoint_quantization(weights.config().to_dict())
         is_quantized = self.teacher.quantization or stored not in (None, MXFP4)
         return replace(spec, weights=weights, full_sharding=not is_quantized)
@@ -288,11 +206,11 @@ class DistillStage(RlStage):
     ) -> Iterator[Issue]:
         if not context.trains or not isinstance(self.teacher, LocalTeacherConfig):
             return
-        from orchestrator.algorithms.distillation import check_local_teacher
+        from orchestrator.algorithms.teachers import check_local_teacher
         from orchestrator.models.loading import load_meta_model
         from orchestrator.models.vision.processor import check_sees_alike
 
-        weights = _weights(self.teacher, resources.initial_weights(job))
+        weights = self.teacher.weights(resources.initial_weights(job))
         try:
             load_meta_model(weights)
             check_local_teacher(weights, resources.renderer, resources.vocabulary_size)
@@ -311,7 +229,7 @@ class DistillStage(RlStage):
     ) -> AsyncIterator[Issue]:
         if not context.trains or not isinstance(self.teacher, ServerTeacherConfig):
             return
-        from orchestrator.algorithms.distillation import SERVER_TAKES_NO_IMAGES
+        from orchestrator.algorithms.teachers import SERVER_TAKES_NO_IMAGES
 
         try:
             if resources.prompt_image:
@@ -327,7 +245,8 @@ class DistillStage(RlStage):
             _pin(resources, "model", name)
 
     def step_sources(self, context: TrainingContext) -> "list[AdvantageSource]":
-        from orchestrator.algorithms.distillation import Distillation, LocalTeacher
+        from orchestrator.algorithms.distillation import Distillation
+        from orchestrator.algorithms.teachers import LocalTeacher
 
         teacher: Teacher
         if isinstance(self.teacher, ServerTeacherConfig):
@@ -347,15 +266,6 @@ class DistillStage(RlStage):
         sources = self.step_sources(context)
         assert isinstance(sources[0], Distillation)
         return DistillMethod(context, sources, sources[0].teacher)
-
-
-def _weights(teacher: LocalTeacherConfig, policy: "ModelSource") -> "ModelSource":
-    """An earlier stage's output lies beside the policy's. If it is an adapter, it has that base."""
-    from orchestrator.models.source import ModelSource
-
-    if policy.adapted and Path(teacher.model).parent == Path(policy.location).parent:
-        return replace(policy, location=teacher.model)
-    return ModelSource(teacher.model, teacher.revision, max_pixels=policy.max_pixels)
 
 
 def _pin(resources: "Resources", key: str, value: str | None) -> None:
@@ -457,7 +367,7 @@ class DistillMethod(RlMethod):
 
 
 def _figures(compared: "Comparison") -> dict[str, float]:
-    from orchestrator.algorithms.distillation import trained_tokens
+    from orchestrator.algorithms.teachers import trained_tokens
 
     tokens = trained_tokens(compared.rollout)
     grams = list(zip(*(tokens[start:] for start in range(REPEAT_TOKENS)), strict=False))

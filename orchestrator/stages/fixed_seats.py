@@ -85,17 +85,16 @@ class FixedPlayers:
     ) -> tuple[TokenChatModel, int]:
         require_extra("train", "torch", "transformers", "peft")
         from orchestrator.inference.builtin.engine import BuiltinEngine
-        from orchestrator.models.device import choose_dtype
+        from orchestrator.models.device import choose_dtype, named_device
         from orchestrator.models.loading import load_model
-        from orchestrator.models.source import ModelSource
-        from orchestrator.reward_models.classifier import chosen_device, pinned_source
+        from orchestrator.models.source import ModelSource, pinned_source
 
         if is_starting_model:
             table, source = self._start, ModelSource.of(self._start)
         else:
             table = ModelConfig(base=own.location, dtype=own.dtype)
             source = pinned_source(own, models.commits)
-        device = chosen_device(own.device or models.device)
+        device = named_device(own.device or models.device)
         model = load_model(source, device, choose_dtype(table, device), table.quantization)
         renderer = load_renderer(source, table, self._now)
         engine = BuiltinEngine(model, renderer.decode)

@@ -1,7 +1,6 @@
 """The base classes of the stages that train on preference pairs."""
 
 import logging
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -31,7 +30,7 @@ from orchestrator.stages.base import (
     Validation,
 )
 from orchestrator.stages.rows import RowStage, TooLongError, check_tokens
-from orchestrator.training.datum import Datum
+from orchestrator.training.datum import Datum, finite_or_none
 from orchestrator.wording import counted
 
 if TYPE_CHECKING:
@@ -175,8 +174,8 @@ class PairMethod(TrainingMethod[list[Datum]]):
             HeldOutRow(f"{pair_fingerprint(row).key:016x}", _figures(row, own), n in overlap)
             for n, (row, own) in enumerate(zip(rows, measured, strict=True))
         ]
-        loss = fmean(own["loss"] for own in measured) if measured else math.nan
-        return Validation(loss if math.isfinite(loss) else None, held_out)
+        loss = fmean(own["loss"] for own in measured) if measured else None
+        return Validation(finite_or_none(loss), held_out)
 
     def _encode(self, rows: Iterable[Task]) -> list[Datum]:
         return [

@@ -8,14 +8,13 @@ What needs torch is imported on first use too, since an endpoint is evaluated wi
 
 from __future__ import annotations
 
-import heapq
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from datetime import datetime
 from functools import cached_property, partial
-from itertools import dropwhile, groupby
+from itertools import dropwhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
@@ -37,7 +36,6 @@ from orchestrator.environments.demonstrations import solver_demonstrations
 from orchestrator.environments.evaluation_sets import EvalSet, environment_of_set
 from orchestrator.environments.grading import build_environment
 from orchestrator.environments.history import SplitHistory
-from orchestrator.environments.saved_tasks import SavedTaskIndex
 from orchestrator.errors import require_extra
 from orchestrator.inference.engine import Engine, SamplingParams
 from orchestrator.planning.episodes import longest_episode
@@ -45,13 +43,14 @@ from orchestrator.planning.inputs import named_gpu
 from orchestrator.planning.placement import samples_in_driver, trains_in_driver
 from orchestrator.planning.plan import Job, Plan
 from orchestrator.progress import Progress
-from orchestrator.records import Image, Rollout
-from orchestrator.rollout.chat_model import ChatModel, Reply
+from orchestrator.records import Image
+from orchestrator.rollout.chat_model import ChatModel
 from orchestrator.rollout.chat_templates import Renderer, load_renderer
-from orchestrator.rollout.episode import EpisodeLimits, EpisodeRequest, EpisodeResult
+from orchestrator.rollout.episode import EpisodeLimits
 from orchestrator.rollout.failure_review import FailureReviewer
 from orchestrator.rollout.openai_model import OpenAIChatModel, remote_chat_model
 from orchestrator.rollout.runner import RolloutRunner
+from orchestrator.rollout.saved_episodes import saved_episodes
 from orchestrator.rollout.tape import TokenChatModel
 from orchestrator.sandbox.pool import SandboxPool
 from orchestrator.stages.devices import assign_devices, open_cluster
@@ -59,7 +58,6 @@ from orchestrator.stages.fixed_seats import FixedPlayers
 from orchestrator.stages.outputs import is_job_finished, output_folder
 from orchestrator.store.inputs import input_files
 from orchestrator.store.outputs import resolve_outputs
-from orchestrator.store.results import Line, ResultFiles
 from orchestrator.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -72,8 +70,6 @@ if TYPE_CHECKING:
     from orchestrator.training.weight_sync import PublishedWeights
 
 log = logging.getLogger(__name__)
-
-RECALLED_EPISODES = 8
 
 
 class _Closeable(Protocol):
@@ -169,6 +165,11 @@ class RunResources:
         here = self.stages_here
         return [self.config.stage_named(here[0])] if here else self.config.views
 
+    @property
+    def started_at(self) -> datetime:
+        """The date that prompts show, which must not change even when the run is resumed."""
+        return datetime.fromisoformat(self.folder.run()["started_at"])
+
     @cached_property
     def cluster(self) -> Cluster:
         return self.close_at_end(open_cluster(self.placed_stages))
@@ -231,9 +232,7 @@ class RunResources:
             (model.base, model.added_tokens, model.chat_template, model.chat_template_kwargs)
         )
         if key not in self._renderers:
-            # A date in the prompt must not change within a run, even one that is resumed.
-            started = datetime.fromisoformat(self.folder.run()["started_at"])
-            self._renderers[key] = load_renderer(base, model, started)
+            self._renderers[key] = load_renderer(base, model, self.started_at)
         return self._renderers[key]
 
     def recording_proxy(self, endpoint: EndpointConfig) -> RecordingProxy:
@@ -466,8 +465,7 @@ class Resources:
     @cached_property
     def fixed_players(self) -> FixedPlayers:
         remote = (lambda: self.remote_model) if self.settings.topology.is_remote else None
-        started = datetime.fromisoformat(self.folder.run()["started_at"])
-        return self.run.close_at_end(FixedPlayers(self.settings.model, remote, started))
+        return self.run.close_at_end(FixedPlayers(self.settings.model, remote, self.run.started_at))
 
     @property
     def recording_proxy(self) -> RecordingProxy:
@@ -510,50 +508,6 @@ class Resources:
             on_rollout=self.progress.finish_rollout,
             recorder=lambda answer: self.recording_proxy.record(answer, model.count_tokens),
             reviewer=self.run.failure_reviewer,
-            recall=partial(_earlier_episodes, self.folder.results),
+            recall=partial(saved_episodes, self.folder.results),
             players=self.fixed_players,
         )
-
-
-def _earlier_episodes(
-    results: ResultFiles, environment: Environment, limits: EpisodeLimits
-) -> list[EpisodeResult]:
-    """Saved episodes that were scored, for the failure reviewer to replay. It prefers those that
-    used the most tools without an error, and then the latest."""
-
-    def files() -> Iterator[Iterator[Line]]:
-        for line in results.evaluations():
-            yield results.evaluation_rollouts(line["set"], line["step"])
-        for line in results.metrics():
-            yield results.training_rollouts(line["stage"], line["step"])
-
-    def saved() -> Iterator[list[Line]]:
-        """Yields the rollouts of one episode at a time."""
-        for lines in files():
-            own = (line for line in lines if line["environment"] == environment.name)
-            for _, seats in groupby(own, lambda line: (line["group"], line["sample"])):
-                yield list(seats)
-
-    def tools_used(lines: list[Line]) -> int:
-        turns = (turn for line in lines for turn in line["turns"])
-        error_free = (turn for turn in turns if not turn.get("info", {}).get("tool_errors"))
-        return len({call["name"] for turn in error_free for call in turn.get("tool_calls", ())})
-
-    scored = enumerate(own for own in saved() if all(r["grade"]["status"] == "ok" for r in own))
-    best = heapq.nlargest(
-        RECALLED_EPISODES, scored, key=lambda each: (tools_used(each[1]), each[0])
-    )
-    sides = [SavedTaskIndex(environment, is_training) for is_training in (True, False) if best]
-    episodes = []
-    for rollouts in (list(map(Rollout.from_saved, lines)) for _, lines in best):
-        first = rollouts[0]
-        found = (side.find(first.task_id, first.messages) for side in sides)
-        if task := next(filter(None, found), None):
-            replies = {
-                r.seat: [Reply(t, t.text, prompt_tokens=0) for t in r.turns] for r in rollouts
-            }
-            own_seat = first.seat if len(rollouts) == 1 else None
-            request = EpisodeRequest(environment, task, first.seed, first.sample, own_seat)
-            count = sum(map(len, replies.values()))
-            episodes.append(EpisodeResult(request, limits, rollouts, replies, count, [], None))
-    return episodes

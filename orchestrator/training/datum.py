@@ -1,5 +1,6 @@
 """What goes into and comes out of a trainer. Importing this module does not import torch."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
 FieldValue = float | Sequence[float]
 """One value for each trained token, or a single number that applies to all of them."""
 Metrics = dict[str, float | None]
+
+
+def finite_or_none(value: float | None) -> float | None:
+    """JSON has no NaN or infinity, so metrics hold None instead."""
+    return value if value is not None and math.isfinite(value) else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -209,11 +209,6 @@ class Optimizer:
             torch.cuda.synchronize()
 
 
-def finite_or_none(value: float | None) -> float | None:
-    """JSON has no NaN or infinity, so metrics hold None instead."""
-    return value if value is not None and math.isfinite(value) else None
-
-
 def _move_gradient(gradients: dict[str, Tensor], name: str, parameter: Tensor) -> None:
     assert parameter.grad is not None
     if name in gradients:

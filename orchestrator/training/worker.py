@@ -47,11 +47,20 @@ from orchestrator.training.activation_checkpointing import (
     enable_tower_checkpointing,
 )
 from orchestrator.training.chunked_logprobs import LogitTransform
-from orchestrator.training.datum import Datum, FieldValue, Loss, Metrics, MicroBatch, Output, Totals
+from orchestrator.training.datum import (
+    Datum,
+    FieldValue,
+    Loss,
+    Metrics,
+    MicroBatch,
+    Output,
+    Totals,
+    finite_or_none,
+)
 from orchestrator.training.distributed import all_gather, balance_load, current_rank, world_size
 from orchestrator.training.fsdp import FsdpModel
 from orchestrator.training.line_search import dither_weights, move_weights
-from orchestrator.training.optimizer import Optimizer, finite_or_none, learning_rate
+from orchestrator.training.optimizer import Optimizer, learning_rate
 from orchestrator.training.output_head import logit_transform
 from orchestrator.training.packing import Layout, micro_batches
 from orchestrator.training.pass_size import PassSizer, memory_beside, pass_memory

@@ -7,16 +7,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from orchestrator.algorithms import distillation
+from orchestrator.algorithms import teachers
 from orchestrator.algorithms.advantages import GroupBaseline
-from orchestrator.algorithms.distillation import (
+from orchestrator.algorithms.distillation import Distillation
+from orchestrator.algorithms.policy_gradient import policy_gradient_step
+from orchestrator.algorithms.teachers import (
     MIN_LOGPROB,
-    Distillation,
     LocalTeacher,
     ServerTeacher,
     check_local_teacher,
 )
-from orchestrator.algorithms.policy_gradient import policy_gradient_step
 from orchestrator.errors import InputError, RunError
 from orchestrator.models.source import ModelSource
 from orchestrator.openai_api import client
@@ -204,7 +204,7 @@ def test_a_teacher_whose_end_of_turn_does_not_stop_the_student_is_refused(tmp_pa
 @pytest.fixture(autouse=True)
 def _retries_at_once(monkeypatch):
     monkeypatch.setattr(client, "FIRST_DELAY_S", 0)
-    monkeypatch.setattr(distillation, "OUTAGE_PAUSE_S", 0)
+    monkeypatch.setattr(teachers, "OUTAGE_PAUSE_S", 0)
 
 
 def ask(answer, act, outage_timeout_s=0, concurrency=4, key=None, model=""):

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 from packaging.requirements import Requirement
 
-from orchestrator.algorithms import distillation
+from orchestrator.algorithms import teachers
 from orchestrator.inference.vllm import api, banned_tokens, command
 from orchestrator.inference.vllm.command import NEWEST_VLLM, OLDEST_VLLM
 from orchestrator.models.source import ModelSource
@@ -188,7 +188,7 @@ def test_a_pause_that_clears_the_caches_also_clears_those_of_images(source):
 
 def test_a_teachers_request_gets_the_logprobs_of_the_prompt(source):
     fields = source.fields("CompletionRequest")
-    for name, value in (distillation.ECHO | {"prompt": [5, 6]}).items():
+    for name, value in (teachers.ECHO | {"prompt": [5, 6]}).items():
         source.check(fields[name].annotation, value, fields[name].value)
     assert {"tokens", "token_logprobs", "top_logprobs"} <= set(source.fields("CompletionLogProbs"))
     code = source.code("entrypoints/openai/completion/protocol.py", "to_sampling_params")

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from orchestrator.algorithms.distillation import MIN_LOGPROB, LocalTeacher
 from orchestrator.algorithms.losses import cross_entropy
+from orchestrator.algorithms.teachers import MIN_LOGPROB, LocalTeacher
 from orchestrator.errors import InputError
 from orchestrator.images.files import read_image
 from orchestrator.models.architecture import uses_fused_path
