@@ -1,17 +1,21 @@
 """Confidence intervals for a mean score and for a paired difference.
 
-The task is the unit, because the samples of one task are not independent.
+The task is the unit, because the samples of one task are not independent. Tasks that are not
+independent either, such as the questions about one image, can be given as clusters.
 
 Every interval is a score interval, like Wilson's for a proportion: a mean is ruled out by the
 variance that the scores would have if it were the true one. See `_margin`.
 """
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from functools import cache
 from statistics import fmean
 
 Interval = tuple[float, float]
+Clusters = Sequence[Hashable]
+"""The cluster of each task. If it is empty, every task is its own."""
 CONFIDENCE = 0.95
 ROUNDING = 1e-12
 # These two were chosen by simulation, with tests/benchmarks/interval_coverage.py.
@@ -21,7 +25,9 @@ UNSEEN_REACH = 4
 """Where the range is unknown, it ends this many times as far from the mean as the sample does."""
 
 
-def mean_interval(scores: Sequence[float], confidence: float = CONFIDENCE) -> Interval | None:
+def mean_interval(
+    scores: Sequence[float], confidence: float = CONFIDENCE, clusters: Clusters = ()
+) -> Interval | None:
     """Returns the interval of the mean score, or None for a single score that is not 0 or 1."""
     if len(scores) < 2 and set(scores) not in ({0}, {1}):
         return None
@@ -33,13 +39,16 @@ def mean_interval(scores: Sequence[float], confidence: float = CONFIDENCE) -> In
     else:
         lowest = max(mean - UNSEEN_REACH * max(below), 0 if least >= 0 else -math.inf)
         highest = max(mean + UNSEEN_REACH * max(above), 1)
-    low = mean - _margin(below, mean - lowest, confidence)
-    high = mean + _margin(above, highest - mean, confidence)
+    low = mean - _margin(below, mean - lowest, confidence, clusters)
+    high = mean + _margin(above, highest - mean, confidence, clusters)
     return max(low, 0.0 if least >= 0 else low), min(high, bounds[1] if bounds else high)
 
 
 def paired_interval(
-    before: Sequence[float], after: Sequence[float], confidence: float = CONFIDENCE
+    before: Sequence[float],
+    after: Sequence[float],
+    confidence: float = CONFIDENCE,
+    clusters: Clusters = (),
 ) -> Interval | None:
     """Returns the interval of the mean of after minus before, or None for a single task."""
     changes = [
@@ -51,8 +60,8 @@ def paired_interval(
     scores = [*before, *after]
     span = max(1.0, max(scores) - min(scores))
     limit = span if _bounds(scores) else math.inf
-    fall = _highest_change([-change for change in changes], span, limit, confidence)
-    return -fall, _highest_change(changes, span, limit, confidence)
+    fall = _highest_change([-change for change in changes], span, limit, confidence, clusters)
+    return -fall, _highest_change(changes, span, limit, confidence, clusters)
 
 
 def pass_at(k: int, samples: int, passes: int) -> float:
@@ -69,7 +78,9 @@ def _bounds(scores: Sequence[float]) -> Interval | None:
     return (0.0, max(1.0, most)) if is_bounded else None
 
 
-def _highest_change(changes: list[float], span: float, limit: float, confidence: float) -> float:
+def _highest_change(
+    changes: list[float], span: float, limit: float, confidence: float, clusters: Clusters
+) -> float:
     """The upper end of the interval of a mean change, which can't exceed `limit`.
 
     The end that faces zero decides whether anything changed. If nothing did, each change could as
@@ -81,17 +92,20 @@ def _highest_change(changes: list[float], span: float, limit: float, confidence:
     if mean >= 0:
         # At the least slope, the mean square of the changes stays as it is.
         reach = min(limit - mean, max(span - mean, UNSEEN_REACH * max(deviations)))
-        return min(limit, mean + _margin(deviations, reach, confidence, least_slope=-2 * mean))
+        margin = _margin(deviations, reach, confidence, clusters, least_slope=-2 * mean)
+        return min(limit, mean + margin)
     # Half a task is Agresti and Min's choice. The variance must not shrink on the way to zero, or
     # a single task that changed would prove a change.
     reach = max(map(abs, changes)) - mean
-    return min(limit, mean + _margin(deviations, reach, confidence, weight=0.5, least_slope=0))
+    margin = _margin(deviations, reach, confidence, clusters, weight=0.5, least_slope=0)
+    return min(limit, mean + margin)
 
 
 def _margin(
     deviations: list[float],
     reach: float,
     confidence: float,
+    clusters: Clusters,
     weight: float = UNSEEN_TASKS,
     least_slope: float = -math.inf,
 ) -> float:
@@ -104,6 +118,7 @@ def _margin(
     of squares. For scores of 0 and 1 both are 1 - 2p, as in Wilson's interval.
 
     The margin m solves n * m**2 = t**2 * (variance + slope * m - unseen_share * m**2).
+    With clusters, n is the effective sample size, and t goes by their number.
     """
     n = len(deviations)
     squares = math.fsum(deviation**2 for deviation in deviations)
@@ -114,9 +129,25 @@ def _margin(
     unseen_slope = reach - squares / n / reach if reach > 0 else 0.0
     unseen_share = unseen / total
     slope = (1 - unseen_share) * max(seen_slope, least_slope) + unseen_share * unseen_slope
-    t_squared = student_quantile(n, confidence) ** 2
-    a, b, c = n / t_squared + unseen_share, slope, squares / max(1, n - 1)
+    size = n / _design_effect(deviations, clusters, unseen_share) if clusters else n
+    t_squared = student_quantile(len(set(clusters)) or n, confidence) ** 2
+    a, b, c = size / t_squared + unseen_share, slope, squares / max(1, n - 1)
     return (b + math.sqrt(b**2 + 4 * a * c)) / (2 * a)
+
+
+def _design_effect(deviations: list[float], clusters: Clusters, unseen_share: float) -> float:
+    """The variance of the mean, as a multiple of what it would be with independent tasks. What the
+    sample has not shown is taken to strike whole clusters."""
+    members = defaultdict(list)
+    for cluster, deviation in zip(clusters, deviations, strict=True):
+        members[cluster].append(deviation)
+    n, count = len(deviations), len(members)
+    worst = sum(len(own) ** 2 for own in members.values()) / n
+    if count == 1 or not (squares := math.fsum(each**2 for each in deviations)):
+        return worst
+    between = math.fsum(math.fsum(own) ** 2 for own in members.values()) * count / (count - 1)
+    seen = max(1.0, between / (squares * n / (n - 1)))
+    return (1 - unseen_share) * seen + unseen_share * worst
 
 
 @cache

@@ -6,7 +6,7 @@ from the case that all such rollouts had the lowest score to the case that they 
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -18,6 +18,7 @@ from orchestrator.config.run import Config, GradingConfig, weights_in_results
 from orchestrator.records import Group, Rollout, grader_of
 from orchestrator.reporting.confidence_intervals import (
     CONFIDENCE,
+    Clusters,
     Interval,
     mean_interval,
     paired_interval,
@@ -57,6 +58,8 @@ class TaskScores:
     is_held_out: bool = True
     with_overlap: "TaskScores | None" = None
     """The scores on all tasks, if some were left out because they were trained on."""
+    clusters: Mapping[str, str] = field(default_factory=dict)
+    """For each task that shares its images with another, the hash of those."""
 
     def at_bound(self, sign: int) -> "TaskScores":
         """Gives every unscored rollout the highest score (1) or the lowest score (-1)."""
@@ -80,6 +83,9 @@ class TaskScores:
             self, value=_mean(by_task), by_task=by_task, tasks=len(own), with_overlap=None
         )
         return replace(part, bounds=bounds if unscored else {}, unscored=unscored)
+
+    def clusters_of(self, tasks: Iterable[str]) -> Clusters:
+        return [self.clusters.get(task, task) for task in tasks] if self.clusters else ()
 
     def scored_only(self) -> "TaskScores":
         return replace(self, bounds={}, unscored=0)
@@ -139,7 +145,11 @@ def aligned_task_scores(
             [e | {"overlap": ()} for e in evaluations], grader, is_pass_rate
         )
         found = [replace(own, with_overlap=whole) for own, whole in zip(found, wholes, strict=True)]
-    return [replace(each, overlap=overlap, is_held_out=bool(held_out)) for each in found]
+    clusters = {task: own for each in evaluations for task, own in each.get("clusters", {}).items()}
+    return [
+        replace(each, overlap=overlap, is_held_out=bool(held_out), clusters=clusters)
+        for each in found
+    ]
 
 
 def grader_names(evaluations: Sequence[Evaluation]) -> list[str]:
@@ -321,10 +331,11 @@ def _mean_over_seeds(runs: Sequence[TaskScores]) -> Estimate:
     margin = _seed_margin([runs], tasks)
     if not tasks:
         return mean, (mean - margin, mean + margin) if margin else None
-    scores = _task_means(runs, tasks)
+    scores, clusters = _task_means(runs, tasks), runs[0].clusters_of(tasks)
     if runs[0].is_change:
-        return mean, _widen(fmean(scores), paired_interval([0.0] * len(scores), scores), margin)
-    interval = _widen(fmean(scores), mean_interval(scores), margin)
+        interval = paired_interval([0.0] * len(scores), scores, clusters=clusters)
+        return mean, _widen(fmean(scores), interval, margin)
+    interval = _widen(fmean(scores), mean_interval(scores, clusters=clusters), margin)
     if interval and min(scores) >= 0 and max(scores) <= 1:
         return mean, (max(0, interval[0]), min(1, interval[1]))
     return mean, interval
@@ -332,7 +343,8 @@ def _mean_over_seeds(runs: Sequence[TaskScores]) -> Estimate:
 
 def _mean_of_models(runs: Sequence[TaskScores]) -> Estimate:
     mean, tasks = fmean(run.value for run in runs), shared_tasks(runs)
-    return mean, mean_interval(_task_means(runs, tasks)) if tasks else None
+    clusters = runs[0].clusters_of(tasks)
+    return mean, mean_interval(_task_means(runs, tasks), clusters=clusters) if tasks else None
 
 
 def _difference(
@@ -340,7 +352,8 @@ def _difference(
 ) -> Estimate:
     if tasks := shared_tasks([*first, *second]):
         before, after = _task_means(first, tasks), _task_means(second, tasks)
-        delta, interval = fmean(after) - fmean(before), paired_interval(before, after, confidence)
+        interval = paired_interval(before, after, confidence, second[0].clusters_of(tasks))
+        delta = fmean(after) - fmean(before)
         return delta, _widen(delta, interval, _seed_margin([first, second], tasks, confidence))
     if any(run.by_task or math.isnan(run.value) for run in (*first, *second)):
         return math.nan, None  # no task was scored on both sides
@@ -412,6 +425,7 @@ NOT_IN_SCORE = (
     "overlap",
     "rows_hash",
     "image_hashes",
+    "clusters",
     "seats",
     "reward_range",
     "slices",
@@ -520,12 +534,16 @@ def read_evaluations(folder: RunFolder) -> list[Evaluation]:
 
 def complete_evaluations(evaluations: Iterable[Evaluation], folder: RunFolder) -> list[Evaluation]:
     """Adds what the folder keeps in other files, and the keys that an older folder lacks."""
-    overlap, slices, found = folder.run().get("overlap", {}), folder.results.slices(), []
+    run, slices, found = folder.run(), folder.results.slices(), []
+    overlap, trained_images = run.get("overlap", {}), run.get("trained_images", {})
     more_room = {(each["set"], each["step"]): each for each in folder.results.more_room()}
     config: Config | None = None
     for line in evaluations:
         added = {"overlap": [t for t in overlap.get(line["set"], ()) if t in line["rewards"]]}
         found.append(evaluation := {"failures": 0, "failure_rate": 0.0} | line | added)
+        if hashes := line.get("image_hashes"):
+            trained = {*added["overlap"], *trained_images.get(line["set"], ())}
+            evaluation["clusters"] = _image_clusters(hashes, trained, len(line["rewards"]))
         if line["set"] in slices:
             evaluation["slices"] = slices[line["set"]]
         if again := more_room.get((line["set"], line["step"])):
@@ -537,6 +555,14 @@ def complete_evaluations(evaluations: Iterable[Evaluation], folder: RunFolder) -
             evaluation["weights"] = weights_in_results(config, line["set"])
             evaluation["grader_scores"] = _FromRollouts(folder.results, line, _saved_scores)
     return found
+
+
+def _image_clusters(hashes: Mapping[str, str], trained: set[str], tasks: int) -> dict[str, str]:
+    """The questions about one new image are not independent. An image that is trained on, or that
+    most of the set asks about, is not a sample of others, so there only the questions are."""
+    new = {task: checksum for task, checksum in hashes.items() if task not in trained}
+    sizes = Counter(new.values())
+    return {task: checksum for task, checksum in new.items() if 1 < sizes[checksum] <= tasks / 2}
 
 
 def evaluation_score(evaluation: Evaluation) -> dict[str, Any]:

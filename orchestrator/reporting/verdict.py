@@ -460,7 +460,7 @@ def _near_misses(unsettled: Sequence[Change], goals: Sequence[Change]) -> Iterat
 
 
 def _exceptions(changes: Sequence[Change], deciding: Sequence[Change]) -> Iterator[str]:
-    """Describes each set's reward models, its overlap with training and its unscored rollouts."""
+    """Describes each set's reward models, overlap, shared images and unscored rollouts."""
     for name in dict.fromkeys(each.set for each in changes):
         change = next(each for each in changes if each.set == name)
         scores = change.after[0]
@@ -481,6 +481,12 @@ def _exceptions(changes: Sequence[Change], deciding: Sequence[Change]) -> Iterat
             yield (
                 f"The change on {name} is judged on the {counted(scores.tasks, 'task')} never "
                 f"trained on, without the {scores.overlap:,} that training also had"
+            )
+        if shared := [scores.clusters[task] for task in scores.by_task if task in scores.clusters]:
+            images = counted(len(set(shared)), "image")
+            yield (
+                f"On {name}, {len(shared):,} of the tasks are about {images}, and the interval "
+                "allows for that"
             )
         if change.unscored:
             yield (

@@ -39,6 +39,8 @@ RECORDED_SEEDS = 10_000
 use the lowest ones."""
 
 Jobs = Sequence[tuple[Job, Resources]]
+TaskIds = dict[str, list[str]]
+"""By evaluation set."""
 
 
 def samples_tasks(job: Job, resources: Resources) -> bool:
@@ -70,7 +72,7 @@ def pin_run(jobs: Jobs, resources: Resources, **fields: object) -> None:
     """Saves the split and the config, with these further `fields` of `run.json`."""
     run, folder = resources.run, resources.folder
     record = _split_record(jobs, resources)
-    overlap = _overlap(jobs, record, folder)
+    overlap, trained_images = _overlap(jobs, record, folder)
     if not any(ALSO_TRAINED_ON in warning for warning in run.plan.notices):
         _warn_of_overlap(overlap)
     hub_hashes = _hub_hashes(resources)  # the last check that may refuse the run
@@ -90,25 +92,35 @@ def pin_run(jobs: Jobs, resources: Resources, **fields: object) -> None:
     run.images.save(folder.path, run.written_config.needs)
     pinned: dict[str, object] = {"has_splits": True, "hub_hashes": hub_hashes, **provenance}
     pinned["computed_hashes"] = run.computed_rows.checksums()
-    folder.save_config(to_toml(run.written_config), overlap=overlap, **fields, **pinned)
+    pinned |= {"overlap": overlap, "trained_images": trained_images}
+    folder.save_config(to_toml(run.written_config), **fields, **pinned)
 
 
 def pin_new_rows(jobs: Jobs, resources: Resources, **fields: object) -> None:
     """Adds to the saved split the rows that a stage has produced since `pin_run`."""
     folder, record = resources.folder, _split_record(jobs, resources)
-    known, overlap = folder.run().get("overlap", {}), _overlap(jobs, record, folder)
+    known = folder.run().get("overlap", {})
+    overlap, trained_images = _overlap(jobs, record, folder)
     _warn_of_overlap({name: ids for name, ids in overlap.items() if ids != known.get(name)})
     record.save(folder)
     computed = resources.run.computed_rows.checksums()
-    folder.update_run(overlap=overlap, computed_hashes=computed, **fields)
+    folder.update_run(
+        overlap=overlap, trained_images=trained_images, computed_hashes=computed, **fields
+    )
 
 
-def _overlap(jobs: Jobs, record: SplitRecord, folder: RunFolder) -> dict[str, list[str]]:
-    overlap = folder.run().get("overlap", {}) | _find_overlap(jobs, record)
-    return {name: ids for name, ids in overlap.items() if ids}
+def _overlap(jobs: Jobs, record: SplitRecord, folder: RunFolder) -> tuple[TaskIds, TaskIds]:
+    """Like `_find_overlap`, with what earlier starts found. A saved split does not have its rows'
+    images, so a resume would not find those again."""
+    run, (overlap, found) = folder.run(), _find_overlap(jobs, record)
+    trained_images = run.get("trained_images", {})
+    for name, ids in found.items():
+        trained_images[name] = sorted({*trained_images.get(name, ()), *ids})
+    overlap = run.get("overlap", {}) | overlap
+    return {name: ids for name, ids in overlap.items() if ids}, trained_images
 
 
-def _warn_of_overlap(overlap: dict[str, list[str]]) -> None:
+def _warn_of_overlap(overlap: TaskIds) -> None:
     for name, ids in overlap.items():
         tasks = counted(len(ids), "task")
         log.warning("%s of %s: %s, so not held out", tasks, name, ALSO_TRAINED_ON)
@@ -171,10 +183,11 @@ def _split_record(jobs: Jobs, resources: Resources) -> SplitRecord:
     return record
 
 
-def _find_overlap(jobs: Jobs, record: SplitRecord) -> dict[str, list[str]]:
+def _find_overlap(jobs: Jobs, record: SplitRecord) -> tuple[TaskIds, TaskIds]:
     """Returns, for each set that these jobs evaluate, the ids of the tasks that are trained on by
-    this run or by the run that made its base model."""
-    found: dict[str, list[str]] = {}
+    this run or by the run that made its base model, and of those whose images alone are."""
+    found: TaskIds = {}
+    trained_images: TaskIds = {}
     for job, own in jobs:
         for name, held_out in own.measured_sets(job).items():
             if name in found:
@@ -189,10 +202,11 @@ def _find_overlap(jobs: Jobs, record: SplitRecord) -> dict[str, list[str]]:
             shared = {index for index, _ in pairs}
             found[name] = [tasks[n].id for n, index in enumerate(indices) if index in shared]
             others = (index for index in indices if index not in shared)
-            seen = with_trained_images(file, others, chain(*record.trained.values()))
+            if seen := set(with_trained_images(file, others, chain(*record.trained.values()))):
+                trained_images[name] = [tasks[n].id for n, i in enumerate(indices) if i in seen]
             if seen and not any(ABOUT_TRAINED_IMAGES in each for each in own.run.plan.notices):
                 log.warning("%s has %s %s", name, counted(len(seen), "task"), ABOUT_TRAINED_IMAGES)
-    return found
+    return found, trained_images
 
 
 def _splits(resources: Resources) -> Iterator[tuple[str, TaskList]]:

@@ -70,6 +70,18 @@ def shape_coverage(shape, tasks, trials):
     ]
 
 
+def cluster_coverage(images, most_questions, change, trials, is_told=True):
+    """Of the mean and of the change, where an image decides the chances of all its questions."""
+    rng, (early, late), means, changes = np.random.default_rng(0), change, [], []
+    for chance, moved in zip(chances(rng, early, images, trials), chances(rng, late, images, trials), strict=True):  # fmt: skip
+        own = np.repeat(range(images), rng.integers(1, most_questions + 1, images))
+        before, after = (rng.binomial(1, each[own]).tolist() for each in (chance, moved))
+        clusters = own.tolist() if is_told else ()
+        means.append(mean_interval(before, clusters=clusters))
+        changes.append(paired_interval(before, after, clusters=clusters))
+    return [_result(means, early), _result(changes, late - early)]
+
+
 def _result(intervals, truth):
     low, high = np.array(list(intervals)).T
     return Result(100 * np.mean((low <= truth) & (truth <= high)), np.mean(high - low))
@@ -86,6 +98,11 @@ def main(trials=2000):
     print("other shapes: the mean, the change from 0, and the change between two like models")
     for shape, tasks in product(SHAPES, TASKS):
         _row(shape, tasks, shape_coverage(shape, tasks, trials))
+    for is_told in (True, False):
+        print("the mean and the change", "with" if is_told else "without", "clusters, at", CHANGES[::3])  # fmt: skip
+        for most, images in product((5, 20), (4, 10, 30)):
+            results = [r for c in CHANGES[::3] for r in cluster_coverage(images, most, c, trials, is_told)]  # fmt: skip
+            _row(f"up to {most} questions an image", images, results)
 
 
 def _row(reward, tasks, results):

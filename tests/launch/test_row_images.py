@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from orchestrator.reporting.evaluations import read_evaluations
 from orchestrator.store.run_folder import RunFolder
 from tests import tiny_vision
 from tests.project import Project, Run, rlrun, write_lines
@@ -35,6 +36,15 @@ def test_a_resume_names_an_image_that_has_changed(seeing):
     assert "3.png has changed" in rlrun("regrade", run.path).output
     run.resume("--set", "training.steps=2", "--force")
     run.resume()
+
+
+def test_only_new_images_make_clusters_also_after_a_resume(seeing):
+    tiny_vision.picture(99).save(seeing.folder / "new.png")
+    rows = [{"id": f"{name}-{n}", "prompt": n, "image": f"{name}.png"} for name in ("0", "new") for n in "ab"]  # fmt: skip
+    run = seeing.run("training.steps=1", "evaluation.instances=4", f"environment.eval={write_lines(seeing.folder / 'eval.jsonl', rows)}")  # fmt: skip
+    run.resume("--set", "training.steps=2")
+    clusters = [sorted(each["clusters"]) for each in read_evaluations(RunFolder.open(run.path))]
+    assert clusters[0] == clusters[-1] == ["new-a", "new-b"]
 
 
 def test_a_run_from_before_images_were_shown_keeps_its_tasks(seeing):

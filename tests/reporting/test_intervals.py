@@ -8,6 +8,7 @@ from orchestrator.reporting.confidence_intervals import mean_interval, paired_in
 from tests.benchmarks.interval_coverage import (
     REWARDS,
     SHAPES,
+    cluster_coverage,
     mean_coverage,
     paired_coverage,
     shape_coverage,
@@ -84,3 +85,9 @@ def test_it_takes_six_tasks_that_all_gain_alike_as_in_a_sign_test(gain):
 def test_a_pass_rate_stays_between_0_and_1():
     assert mean_interval([0, 0, 0.25, 1])[0] == 0
     assert mean_interval([1, 1, 0.75, 0])[1] == 1
+
+
+def test_questions_about_few_images_are_covered_only_as_clusters():
+    told, untold = (cluster_coverage(10, 20, (0.5, 0.5), 300, is_told) for is_told in (True, False))
+    assert min(each.coverage for each in told) >= 92
+    assert max(each.coverage for each in untold) < 70

@@ -275,3 +275,20 @@ def test_runs_of_more_and_fewer_tasks_are_scored_on_those_that_they_share(tmp_pa
     assert (row["mean"], row["tasks"], row["difference"]["verdict"]) == (0, N, "unclear")
     assert "without 40 tasks that another run lacks" in rlrun("compare", *(r.path for r in runs)).stdout  # fmt: skip
     assert compared(*runs, options=("--metric", "mean_tokens"))[1]["difference"]["delta"] is None
+
+
+@pytest.mark.parametrize(
+    ("questions", "are_trained_on", "verdict"),
+    [(1, False, "better"), (10, False, "unclear"), (10, True, "better"), (60, False, "better")],
+)
+def test_a_gain_on_one_new_image_of_six_is_no_gain(tmp_path, questions, are_trained_on, verdict):
+    tasks = [f"task-{n}" for n in range(60)]
+    hashes = {task: f"image-{n // questions}" for n, task in enumerate(tasks)}
+    run = SyntheticRun(tmp_path / "run").evaluate(20, 60, image_hashes=hashes).train()
+    run.evaluate(30, 60, image_hashes=hashes).end()
+    run.folder.update_run(trained_images={"sums": tasks * are_trained_on})
+    summary = summarize(run.folder)
+    reasons, (low, high) = summary["verdict_details"]["reasons"], summary["evaluations"][1]["ci95"]
+    assert summary["verdict"] == verdict
+    is_said = any("60 of the tasks are about 6 images" in each for each in reasons)
+    assert is_said == (high - low > 0.5) == (verdict == "unclear")
