@@ -25,7 +25,7 @@ from orchestrator.reporting.summary import summarize
 from orchestrator.reporting.verdict import NO_VERDICT, decide_verdict, training_verdict
 from orchestrator.store import files
 from orchestrator.store.inputs import model_hash
-from orchestrator.store.permissions import restrict_access
+from orchestrator.store.permissions import write_restricted
 from orchestrator.store.sweep_folder import SweepFolder
 
 NORMAL_ENDINGS = ("succeeded", "stopped early")
@@ -49,10 +49,7 @@ def write_sweep_reports(folder: SweepFolder) -> dict[str, Any]:
     if summary["best"]:
         winner = settings[0].runs[0]
         best = winner.document | {"name": f"{summary['name'][:190]}-best"}
-        with files.atomically(folder.best, is_shared=True) as draft:
-            draft.touch()
-            restrict_access(draft, [winner.folder.config])
-            draft.write_text(tomli_w.dumps(best), encoding="utf-8")
+        write_restricted(folder.best, tomli_w.dumps(best), [winner.folder.config], is_shared=True)
     else:
         files.remove(folder.best)
     files.write_text(folder.page, page, is_shared=True)

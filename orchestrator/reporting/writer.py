@@ -10,7 +10,7 @@ from orchestrator.reporting.html.run_report import render_run_page
 from orchestrator.reporting.markdown import render_report
 from orchestrator.reporting.summary import summarize
 from orchestrator.store import files
-from orchestrator.store.permissions import restricted_copy
+from orchestrator.store.permissions import write_restricted
 from orchestrator.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -53,8 +53,7 @@ def rebuild_reports(folder: RunFolder) -> dict[str, Any]:
 def _write(folder: RunFolder, path: Path, text: str, is_shared: bool = False) -> None:
     """The page has thumbnails, so it is no more readable than the images."""
     if path == folder.page and (images := folder.results.images.one_of_each_access()):
-        with restricted_copy(path, images, is_shared) as draft:
-            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        write_restricted(path, text, images, is_shared)
     else:
         files.write_text(path, text, is_shared)
 

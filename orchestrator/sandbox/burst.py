@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.errors import describe_error
-from orchestrator.sandbox.base import PYTHON, CommandResult, SandboxError
+from orchestrator.sandbox.base import PYTHON, CommandResult, SandboxError, last_line
 from orchestrator.sandbox.pool import SandboxPool
 
 DEFAULT_CODE, DEFAULT_OUTPUT = "print(1)", b"1\n"
@@ -102,8 +102,8 @@ def _failure_of(result: CommandResult, expected: bytes | None) -> tuple[str, str
     if result.exceeded:
         return f"{result.exceeded}_limit", f"killed at the limit on {result.exceeded}"
     if result.exit_code:
-        last_line = result.stderr.strip().rpartition(b"\n")[2].decode(errors="replace")
-        return "exit_code", f"exit code {result.exit_code}: {last_line}".removesuffix(": ")
+        reason = f"exit code {result.exit_code}: {last_line(result.stderr)}"
+        return "exit_code", reason.removesuffix(": ")
     if expected is not None and result.stdout != expected:
         return "wrong_output", f"printed {result.stdout[:EXAMPLE_LENGTH]!r}, not {expected!r}"
     return None

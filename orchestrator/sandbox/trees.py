@@ -167,17 +167,6 @@ def _steps(tree: Tree, deleted: Iterable[str]) -> Iterator[tuple[list[Any], byte
         yield ["mode", path, last_modes[path]], b""
 
 
-async def read_tree(
-    sandbox: Sandbox, folder: str = ".", max_bytes: int = MAX_TREE_BYTES
-) -> dict[str, Entry]:
-    """All of a folder, except FIFOs, sockets and devices. A missing folder is empty."""
-    listing = await list_tree(sandbox, folder, hashed=())
-    for path, listed in listing.items():
-        if listed.kind in ("unreadable", "too deep"):
-            raise SandboxFileError(f"{printable(path):.200}: is {listed.kind}")
-    return await read_listed(sandbox, listing, folder, max_bytes)
-
-
 async def list_tree(
     sandbox: Sandbox,
     folder: str = ".",

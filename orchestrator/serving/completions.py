@@ -17,6 +17,7 @@ from orchestrator.openai_api.types import Usage, WireModel
 from orchestrator.rollout.chat_model import cut_at_stop
 from orchestrator.rollout.chat_templates import Renderer
 from orchestrator.rollout.tape import STREAM_STEP, surely_exceeds
+from orchestrator.serving.dialects.base import asked_for
 from orchestrator.serving.dialects.chat_completions import MAX_CHOICES, OpenAISamplingFields
 from orchestrator.serving.http_server import (
     ApiError,
@@ -98,9 +99,8 @@ class CompletionReader:
         """Parses the body of a request, or raises `ApiError`."""
         fields = parse_json_body(content, self._require_room)
         body = validate_body(CompletionBody, fields)
-        for name, neutral in UNSUPPORTED.items():
-            if fields.get(name) not in (None, *neutral):
-                raise unsupported_parameter(name)
+        if unsupported := asked_for(fields, UNSUPPORTED):
+            raise unsupported_parameter(unsupported[0])
         given = _listed(body.prompt)
         if (choices := len(given) * body.n) > MAX_CHOICES:
             raise invalid_value("n", f"over all prompts, there may be {MAX_CHOICES} choices")

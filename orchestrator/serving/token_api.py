@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Send
 
-from orchestrator.errors import InputError, describe_error
+from orchestrator.errors import describe_error
 from orchestrator.inference.engine import Engine, EpisodeCache, Sample, SamplingParams, ScoredToken
 from orchestrator.inference.vllm.api import UPLOAD
 from orchestrator.openai_api.types import Usage, WireModel
@@ -341,8 +341,6 @@ class ControlRoutes:
             raise
         except Exception as error:
             log.warning("%s failed: %s", request.scope["path"], describe_error(error))
-            if isinstance(error, InputError):
-                raise ApiError(400, str(error), "invalid_value") from None
             raise as_api_error(error) from None
         return json_response({"success": True})
 

@@ -119,10 +119,8 @@ def record_inputs(
         hashes[name] = known.get(name) or files.sha256(file)
         if file.stat().st_size <= MAX_SNAPSHOT_BYTES and not access.is_private(file):
             snapshots.put_file(file, file.name, earlier.get(name), hashes[name])
-        if (
-            copy := snapshots.path(hashes[name])
-        ).exists():  # the file may have become private since
-            restrict_access(copy, [file])
+        if (copy := snapshots.path(hashes[name])).exists():
+            restrict_access(copy, [file])  # the file may have become private since
     tasks = task_checksums(config)
     return {
         "folder": os.path.realpath(folder.path),

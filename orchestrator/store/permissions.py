@@ -65,6 +65,13 @@ def restricted_copy(path: Path, sources: Iterable[Path], is_shared: bool = False
         yield draft
 
 
+def write_restricted(
+    path: Path, text: str, sources: Iterable[Path], is_shared: bool = False
+) -> None:
+    with restricted_copy(path, sources, is_shared) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
 def restrict_folder(folder: Path, sources: Iterable[Path], own_names: Iterable[str]) -> None:
     """Restricts a folder whose rollouts and reports quote the `sources`. If it also holds the
     user's other files, only its `rollouts/` is restricted."""

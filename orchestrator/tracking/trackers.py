@@ -1,8 +1,4 @@
-"""Runs each tracker in its own process, where it cannot crash, block or reseed the run.
-
-There it cannot crash or hold up the run, nor draw on
-the random generators that a seed has fixed.
-"""
+"""Runs each tracker in its own process, where it cannot crash, block or reseed the run."""
 
 import logging
 import os

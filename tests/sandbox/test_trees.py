@@ -14,7 +14,7 @@ from orchestrator.sandbox.trees import (
     list_tree,
     listing_of,
     load_tree,
-    read_tree,
+    read_listed,
     write_tree,
 )
 from tests.sandbox.driving import with_sandbox
@@ -31,6 +31,12 @@ TREE = {
     "near": Entry("link", b"locked/nothing"),
     "far": Entry("link", b"/usr"),
 } | {name: Entry("file", os.fsencode(name)) for name in ODD_NAMES}
+
+
+async def read_tree(sandbox, folder=".", max_bytes=trees.MAX_TREE_BYTES):
+    return await read_listed(
+        sandbox, await list_tree(sandbox, folder, hashed=()), folder, max_bytes
+    )
 
 
 def after(command, read=read_tree):
@@ -131,11 +137,9 @@ def test_a_folder_of_the_host_is_read_without_following_links(tmp_path):
 def test_each_limit_is_named(monkeypatch):
     with pytest.raises(SandboxFileError, match=r"3 MB, and the limit is 1 MB \(the largest is b\)"):
         after("echo > a; head -c 3000000 /dev/zero > b", lambda box: read_tree(box, ".", 2**20))
-    with pytest.raises(SandboxFileError, match="a/a: is too deep"):
-        after(f"mkdir -p {'a/' * 65}")
+    assert after(f"mkdir -p {'a/' * 65}", list_tree)["/".join("a" * 64)].kind == "too deep"
     if has_namespaces():  # under Landlock, root's sandboxes may keep CAP_DAC_OVERRIDE
-        with pytest.raises(SandboxFileError, match="a: is unreadable"):
-            after("mkdir a; chmod 0 a")
+        assert after("mkdir a; chmod 0 a", list_tree)["a"].kind == "unreadable"
     monkeypatch.setattr(trees, "MAX_ENTRIES", 2)
     with pytest.raises(SandboxFileError, match="more than 2 files"):
         after("touch a b c")

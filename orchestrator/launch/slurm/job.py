@@ -78,9 +78,7 @@ class BatchJob:
         try:
             execute_run(run, progress)
         except InputError:
-            if (
-                not self._folder.refusal.exists()
-            ):  # after a rollback, the folder does not list this job
+            if not self._folder.refusal.exists():  # a folder that was rolled back lacks this job
                 self._update_entry(was_refused=True)
             raise
         self._update_entry(is_done=True)

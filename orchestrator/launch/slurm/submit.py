@@ -41,7 +41,7 @@ from orchestrator.stages.outputs import is_job_finished
 from orchestrator.store import files
 from orchestrator.store.files import explaining_write_errors
 from orchestrator.store.layout import RUNS
-from orchestrator.store.permissions import restricted_copy
+from orchestrator.store.permissions import write_restricted
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import counted
 
@@ -245,8 +245,7 @@ class _Submission:
         stage = re.sub(r"[^A-Za-z\d_.]+", "-", batch_job.stage)
         stem = f"{self._token}-{len(self.ids) + 1}-{stage}"
         file = self._folder / f"{stem}.sh"
-        with restricted_copy(file, self._configs) as draft:  # it quotes `setup`
-            draft.write_text(script, encoding="utf-8", errors="backslashreplace")
+        write_restricted(file, script, self._configs)  # it quotes `setup`
         is_array = any(each.name == "array" for each in scheduling)
         self._log_name = f"{stem}{'-%a' * is_array}.log"
         self._names.append(f"{self._name or 'run'}-{stage}-{self._token}")
