@@ -5,7 +5,6 @@ a critic, the place in the tasks and the held-out rows all carry over, and the v
 against the model before any training. The other run is only read.
 """
 
-import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -45,7 +44,8 @@ def forked_run(
                     _copy_start(source, folder, checkpoint)
             finally:
                 folder.lock.release()
-            run = stack.enter_context(reopened_run(folder.path, overrides, force=True))
+            reopening = reopened_run(folder.path, overrides, force=True, forked_from=source)
+            run = stack.enter_context(reopening)
         except BaseException:
             folder.discard()
             raise
@@ -92,14 +92,6 @@ def _copy_start(source: RunFolder, folder: RunFolder, checkpoint: Checkpoint | N
         "finished_jobs": kept,
         "exports": {name: own for name, own in source.written_exports().items() if name in kept},
         "resumes": [*record["resumes"], origin],
-        "folder": _as_if_never_moved(folder, source),
     }
     record.pop("sweep", None)
     files.write_json(folder.path / RUN_FILE, record | own_fields)  # last, since it makes it a run
-
-
-def _as_if_never_moved(folder: RunFolder, source: RunFolder) -> str:
-    """A resume looks for the inputs relative to a run's recorded place. From this one, it finds the
-    same files that the other run would, even if that has moved with its project."""
-    relative = os.path.relpath(folder.path.resolve(), source.path.resolve())
-    return os.path.normpath(Path(source.run()["folder"], relative))

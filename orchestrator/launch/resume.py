@@ -39,12 +39,17 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def reopened_run(
-    path: Path, overrides: Sequence[str], force: bool, until_preflight: bool = False
+    path: Path,
+    overrides: Sequence[str],
+    force: bool,
+    until_preflight: bool = False,
+    forked_from: RunFolder | None = None,
 ) -> Iterator[OpenRun]:
     """Locks the folder and applies the resume's changes. If it refuses, the folder is unchanged.
 
     With `until_preflight`, a refusal by preflight is rolled back too. Without it, such a refusal
-    fails the run.
+    fails the run. A new fork takes the inputs that the run it was `forked_from` would, since that
+    run may have moved with its project.
     """
     folder = RunFolder.open(path)
     try:
@@ -53,7 +58,8 @@ def reopened_run(
             folder.lock.acquire()
             rollback = Rollback.capture(folder)
             try:
-                run = _reopen(folder, overrides, force, rollback.superseded_folder)
+                origin = forked_from or folder
+                run = _reopen(folder, origin, overrides, force, rollback.superseded_folder)
                 if until_preflight and not run.is_done:
                     rollback.save()
                     run = replace(run, rollback=rollback)
@@ -104,18 +110,20 @@ def reopen_in_batch_job(folder: RunFolder) -> OpenRun:
     return OpenRun(config, plan, folder, rollback=Rollback.inherited(folder))
 
 
-def _reopen(folder: RunFolder, overrides: Sequence[str], force: bool, superseded: Path) -> OpenRun:
+def _reopen(
+    folder: RunFolder, origin: RunFolder, overrides: Sequence[str], force: bool, superseded: Path
+) -> OpenRun:
     folder.complete_config()
-    record, moves = folder.run(), find_moved_inputs(folder)
+    record, moves = folder.run(), find_moved_inputs(origin, folder.inputs)
     moved = overrides_for_moves(read_config_file(folder.config).data, moves)
     images = ImageRecord.of(folder.path)
-    if moves:
-        moved_images(folder, moves).save(folder.path)  # validation looks for the images there
+    if moves:  # validation looks for the images in the folder's record
+        moved_images(origin, moves, folder.inputs).save(folder.path)
     with graders_named_as_in(folder.settings()):
         config, plan = plan_or_raise(
             validate_config(folder.config, [*moved, *overrides], record["command"])
         )
-    config_file = current_location(record["config_file"], folder) or record["config_file"]
+    config_file = current_location(record["config_file"], origin) or record["config_file"]
     _warn_of_differences(folder, Path(config_file))
     hashes = {moves.get(path, path): checksum for path, checksum in record["data_hashes"].items()}
     changes = check_resume_changes(config, folder, moves, force)

@@ -47,5 +47,6 @@ def test_a_checkpoint_is_exported(run, tmp_path):
 def test_a_fork_keeps_the_earlier_stage_and_trains_the_later_again(run, tmp_path):
     assert rlrun("fork", run.path, "--step", 1, "--run-dir", tmp_path / "fork").exit_code == 0
     fork = Run(tmp_path / "fork")
+    assert str(run.path.with_name("rewards.py")) in fork.record["data_hashes"]  # it has moved there
     assert fork.record["finished_jobs"]["sft"] == run.record["finished_jobs"]["sft"]
     assert [r["task_id"] for r in fork.rollouts("train")] == [r["task_id"] for r in run.rollouts("train")]  # fmt: skip
