@@ -96,11 +96,12 @@ def test_every_command_that_reads_opens_a_stopped_run(run):
     assert rollouts[-1]["task_id"] in printed("show", name)
     assert rollouts[-1]["task_id"] in printed("show", name, "--group", "--all")
     assert len(printed("show", name, "--eval", "dataset", "--json", "-n", 3).splitlines()) == 3
-    assert json.loads(printed("regrade", name, "--json"))
+    regraded = list(map(json.loads, printed("regrade", name, "--json").splitlines()))
+    assert [each["new"]["components"] for each in regraded] == [r["grade"]["components"] for r in rollouts]  # fmt: skip
     printed("export-rollouts", name, "-o", "best.jsonl", "--min-reward", 0)
     assert read_lines(run.path.parent.parent / "best.jsonl")[0]["messages"]
     printed("report", name)
-    assert (run.summary["status"], run.summary["verdict"] is None) == (name, False)
+    assert (run.summary["status"], run.summary["verdict"]) == (name, "unclear")
     for form in ("text", "json", "csv", "html"):
         assert name in printed("compare", "finished", name, "--format", form)
     printed("export", name, "-o", "best")
@@ -192,6 +193,9 @@ def test_the_tests_of_its_manual_and_its_python_api_pass(release, tmp_path):
     """Their helper for tiny models is replaced, since it imports modules that have moved."""
     old = shutil.copytree(release, tmp_path / "old", ignore=shutil.ignore_patterns("orchestrator"))
     shutil.copy(ROOT / "tests/tiny.py", old / "tests/tiny.py")
+    # The changelog says that a Python grader is now named after its function.
+    tutorial = old / "docs/tutorial.md"
+    tutorial.write_text(tutorial.read_text().replace('{"python":', '{"score":'))
     files = [f"tests/docs/test_{name}.py" for name in ("configs", "programs", "walkthroughs")]
     result = python(old, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", *files, "tests/api", PYTHONPATH=str(ROOT))  # fmt: skip
     assert result.returncode == 0, result.stdout
