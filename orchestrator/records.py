@@ -132,9 +132,13 @@ class Attempt(SplitReply):
     grade: "Grade | None" = None
     """What the environment and the graders of single replies have given."""
 
+    @property
+    def last_message(self) -> Message:
+        """The assistant's last, which has the reply's calls. It is empty if there is none."""
+        return next((each for each in reversed(self.messages) if each["role"] == "assistant"), {})
+
     def _parts(self) -> ReplyParts:
-        last = next((each for each in reversed(self.messages) if each["role"] == "assistant"), {})
-        return assistant_parts(last | {"content": self.completion})
+        return assistant_parts(self.last_message | {"content": self.completion})
 
 
 @dataclass(frozen=True, slots=True)

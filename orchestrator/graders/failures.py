@@ -26,6 +26,7 @@ from orchestrator.errors import (
 from orchestrator.graders.base import Grader
 from orchestrator.records import Attempt, Grade, Task
 from orchestrator.runtime.concurrency import map_concurrently, timeout_paused
+from orchestrator.thinking import assistant_parts
 
 Input = TypeVar("Input")
 
@@ -153,7 +154,7 @@ class RetryingGrader:
 
     def note_grade(self, task: Task, attempt: Attempt, grade: Grade) -> None:
         # Many graders score a blank reply without doing their work, so it proves nothing.
-        if grade.status == "ok" and attempt.answer:
+        if grade.status == "ok" and not _is_blank(attempt):
             self._classifier.note_success((task, attempt), grade.reward or 0.0)
 
     async def _classify(self, task: Task, attempt: Attempt, error: Exception) -> Grade:
@@ -196,8 +197,8 @@ class RetryingGrader:
 
     async def _works_uncached_on(self, control: tuple[Task, Attempt]) -> bool:
         """Pads the reply differently each time, so that a cache cannot hide a service's outage."""
-        (task, attempt), spaces = control, " " * next(self._paddings)
-        return await self._works_on((task, _with_reply(attempt, attempt.completion + spaces)))
+        task, attempt = control
+        return await self._works_on((task, _padded(attempt, " " * next(self._paddings))))
 
     async def _try(self, task: Task, attempt: Attempt) -> Grade | Exception:
         try:
@@ -259,6 +260,19 @@ def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
+
+
+def _is_blank(attempt: Attempt) -> bool:
+    """A reply may be only a call, and an agent need not print what the model said."""
+    last = attempt.last_message
+    return not (attempt.answer or last.get("tool_calls") or assistant_parts(last).answer.strip())
+
+
+def _padded(attempt: Attempt, spaces: str) -> Attempt:
+    last = attempt.last_message
+    padded = last | {"content": (last.get("content") or "") + spaces}
+    messages = [padded if each is last else each for each in attempt.messages]
+    return replace(attempt, completion=attempt.completion + spaces, messages=messages)
 
 
 def _with_reply(attempt: Attempt, reply: str) -> Attempt:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
@@ -168,10 +168,12 @@ class Judge(Grader):
 
 class JudgeGrader(Judge):
     async def grade(self, task: Task, attempt: Attempt) -> Grade:
-        if not (reply := attempt.answer) and not _last_calls(attempt.messages):
+        # An episode may well end with a call, such as a game's last move.
+        reply, calls = attempt.answer, calls_without_ids(attempt.last_message)
+        if not (reply or calls):
             return Grade(0.0, detail="the reply is empty")
         images = JudgeImages.within(self._config.max_images, images_in(attempt.messages))
-        messages, tag = self._request(self._rubric(task), attempt.messages, reply, images)
+        messages, tag = self._request(self._rubric(task), attempt.messages, reply, images, calls)
         scale = self._config.scale
         score, reasons = parse_score(await self._judge.complete(messages), f"SCORE-{tag}", scale)
         return Grade(score / scale, detail=(images.note + self._shortened(reasons)).strip())
@@ -181,25 +183,22 @@ class JudgeGrader(Judge):
         return self._request(SAMPLE_RUBRIC, [self._sample_prompt()], SAMPLE_REPLY, images)[0]
 
     def _request(
-        self, rubric: str, conversation: list[Message], reply: str, images: JudgeImages
+        self,
+        rubric: str,
+        conversation: list[Message],
+        reply: str,
+        images: JudgeImages,
+        calls: Sequence[object] = (),
     ) -> tuple[list[Message], str]:
         """Returns the messages for the judge, and the tag that its score must have."""
         ends_in_reply = conversation and conversation[-1].get("role") == "assistant"
         earlier = map(without_thinking, conversation[:-1] if ends_in_reply else conversation)
         shown = {"conversation": list(map(with_named_images, earlier)), "reply": reply}
-        if calls := _last_calls(conversation):
-            shown["reply_tool_calls"] = calls
-        material = as_json_line(shown)
+        material = as_json_line(shown | {"reply_tool_calls": calls} if calls else shown)
         tag = tag_of(material + images.hashes)
         request = REQUEST.format(tag=tag, scale=self._config.scale)
         instructions = INSTRUCTIONS.format(rubric=rubric)
         return judge_messages(instructions, tag, material, images, request), tag
-
-
-def _last_calls(conversation: list[Message]) -> list[dict[str, Any]]:
-    """An episode may well end with a call, such as a game's last move."""
-    last = next((each for each in reversed(conversation) if each["role"] == "assistant"), {})
-    return calls_without_ids(last)
 
 
 def calls_without_ids(message: Message) -> list[dict[str, Any]]:

@@ -76,3 +76,43 @@ def test_a_cancelled_grade_ends_its_function_and_is_not_tried_again(tmp_path):
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(graders.grade(Task("t", {}), Attempt("")), 0.05))
     assert (tmp_path / "calls").read_text().split() == ["began", "cancelled"]
+
+
+def calling(city):
+    call = {"function": {"name": "submit", "arguments": {"city": city}}}
+    return Attempt("", [{"role": "assistant", "content": "", "tool_calls": [call]}])
+
+
+def unprinted(city):
+    """The episode of an agent that prints nothing."""
+    return Attempt("", [{"role": "assistant", "content": city}])
+
+
+def grades_in_turn(tmp_path, source, *attempts):
+    (tmp_path / "rewards.py").write_text(source)
+    graders = rubric({"kind": "python", "function": f"{tmp_path}/rewards.py:score"})
+
+    async def run():
+        return [await graders.grade(Task("t", {}), each) for each in attempts]
+
+    return [(each.reward, each.status) for each in asyncio.run(run())]
+
+
+@pytest.mark.parametrize("attempt", [calling, unprinted])
+@pytest.mark.parametrize("error", ["KeyError", "urllib.error.URLError"])
+def test_a_reply_without_a_completion_cannot_escape_its_score(tmp_path, attempt, error):
+    source = (
+        "import urllib.error\n"
+        "def score(messages):\n"
+        "    if 'Paris' not in str(messages):\n"
+        f"        raise {error}('no such city')\n"
+        "    return 1\n"
+    )
+    grades = grades_in_turn(tmp_path, source, attempt("Paris"), attempt("Atlantis"))
+    assert grades == [(1, "ok"), (0, "failed")]
+
+
+def test_a_blank_reply_that_was_scored_does_not_make_an_outage_a_failure(tmp_path):
+    source = "def score(completion): return 1 / 0 if completion else 0"
+    blank = Attempt("", [{"role": "assistant", "content": ""}])
+    assert grades_in_turn(tmp_path, source, blank, Attempt("Paris")) == [(0, "ok"), (None, "error")]
