@@ -106,7 +106,7 @@ def test_every_command_that_reads_opens_a_stopped_run(run):
         assert name in printed("compare", "finished", name, "--format", form)
     printed("export", name, "-o", "best")
     assert load_file("best/model.safetensors")
-    assert list(api.read(name).rollouts(step=3)) == rollouts[-8:]
+    assert list(api.read(name).rollouts(step=3)) == [{"set": None} | r for r in rollouts[-8:]]  # fmt: skip
     assert any(rollouts[-1]["task_id"] in page for page in Reader(run.path).crawl(200).values())
 
 
@@ -183,10 +183,11 @@ def test_its_commands_and_flags_still_exist(release):
         "print(json.dumps({n: [o for p in c.params for o in p.opts if o[0] == '-'] "
         "for n, c in commands if not c.hidden}))"
     )
-    then, now = json.loads(python(release, "-c", program).stdout), get_command(app).commands
+    then, now = json.loads(python(release, "-c", program).stdout), get_command(app)
     assert "--detach" in then["launch"]
     for name, own in then.items():
-        assert {*own} <= {flag for parameter in now[name].params for flag in parameter.opts}, name
+        parameters = now.get_command(None, name).params
+        assert {*own} <= {flag for parameter in parameters for flag in parameter.opts}, name
 
 
 def test_the_tests_of_its_manual_and_its_python_api_pass(release, tmp_path):
