@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from orchestrator.environments.base import Environment
-from orchestrator.environments.prompted import SavedTaskIndex
+from orchestrator.environments.saved_tasks import SavedTaskIndex
 from orchestrator.records import Rollout
 from orchestrator.rollout.chat_model import Reply
 from orchestrator.rollout.episode import EpisodeLimits, EpisodeRequest, EpisodeResult
