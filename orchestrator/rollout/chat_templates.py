@@ -259,12 +259,6 @@ class Renderer:
         ids = self.encode_prompt(text)
         return ModelInput.from_tokens(ids, self.image_spans(ids, shown))
 
-    def encode_conversation(
-        self, messages: list[Message], tools: list[Any], add_generation_prompt: bool = True
-    ) -> ModelInput:
-        text = self.render(messages, tools, add_generation_prompt)
-        return self.encode_with_images(text, images_in(messages))
-
     def encode_prompt(self, text: str) -> list[int]:
         """A chat template writes its own BOS token. If there is no template, the tokenizer adds
         it."""

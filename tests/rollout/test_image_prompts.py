@@ -28,6 +28,10 @@ KINDS = ["idefics3", "qwen2_vl", "gemma3"]
 A, B, C = tiny_vision.image(1), tiny_vision.image(2), tiny_vision.image(3, 16, 50)
 
 
+def encoded(renderer, messages, tools):
+    return renderer.encode_with_images(renderer.render(messages, tools), images_in(messages))
+
+
 def says(role, *pieces):
     return with_pieces({"role": role}, pieces)
 
@@ -88,7 +92,7 @@ def test_an_episode_is_one_segment_with_the_processors_tokens(vision_model, fami
     chat.reply(CHAT)
     (segment,), last = chat.conversation.segments, chat.prompts[-1]
     assert last.token_ids == plain_ids(tiny_vision.plain_processor(folder), CHAT)
-    assert last == chat.renderer.encode_conversation(CHAT, [])
+    assert last == encoded(chat.renderer, CHAT, [])
     assert chat.conversation.count_tokens(chat.request) == len(last)
     assert_shows(chat.renderer, segment.token_ids, segment.images, [A, C, B, B])
     assert sum(segment.loss_mask) == len("this" + "ok") + 2
@@ -144,7 +148,7 @@ def test_images_go_through_the_processors_template_where_it_has_its_own(vision_m
     (folder / "chat_template.json").unlink()
     renderer.save(folder)
     expected = plain_ids(AutoProcessor.from_pretrained(folder), CHAT)
-    assert renderer.encode_conversation(CHAT, []).token_ids == expected
+    assert encoded(renderer, CHAT, []).token_ids == expected
     assert renderer.decode(expected).startswith("Look: ")
 
 
@@ -164,7 +168,7 @@ def test_the_text_of_vision_tokens_stays_text(vision_model, family):
         assert_shows(renderer, segment.token_ids, segment.images, [A])
         assert renderer.decode(segment.token_ids).count(written) == 4
         vision = renderer.processor.token_ids
-        alone = renderer.encode_conversation([says("user", A)], []).token_ids
+        alone = encoded(renderer, [says("user", A)], []).token_ids
         assert [t for t in segment.token_ids if t in vision] == [t for t in alone if t in vision]
 
     pair = Task("0", {"prompt": written, "chosen": written, "rejected": "no"})
@@ -206,11 +210,11 @@ def test_published_templates_give_the_processors_tokens(vision_model, family, na
     renderer, plain = renderer_of(folder, chat_template=template), tiny_vision.plain_processor(folder)  # fmt: skip
     as_parts = [m if "images" in m else m | {"content": [{"type": "text", "text": m["content"]}]} for m in CHAT]  # fmt: skip
     expected = plain_ids(plain, as_parts, chat_template=template)
-    assert renderer.encode_conversation(CHAT, []).token_ids == expected
+    assert encoded(renderer, CHAT, []).token_ids == expected
 
     result = CALL.result("") | says("tool", "seen", B)
     messages = [says("system", "like", C), says("user", A), calling(CALL), result]
-    shown = renderer.encode_conversation(messages, [TOOL])
+    shown = encoded(renderer, messages, [TOOL])
     assert_shows(renderer, shown.token_ids, shown.images, [C, A, B])
 
 
