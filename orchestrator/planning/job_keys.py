@@ -50,6 +50,8 @@ def _stage(job: Job, stage: ResolvedStage) -> tuple[Any, ...]:
         own["training"] = settings.training.model_dump()
     else:
         own["training"] = settings.training.model_dump(exclude={"updates_per_step"})
+        if own.get("demonstrations"):
+            own |= settings.model_dump(include={"environment"})
     every = settings.evaluation.every
     midway = every and _evaluation(job, settings)
     return job.name, settings.seed, settings.model.lora, job.saves_adapter, own, every, midway
@@ -59,4 +61,6 @@ def _evaluation(job: Job, settings: Settings) -> tuple[Any, ...]:
     definitions = set_definitions(settings)
     sets = [(job.sets[label], each) for label, each in definitions if label in job.sets]
     seeds = [each.seed(settings.seed) for _, each in settings.evaluation.measurements()]
-    return sets, seeds, settings.sandbox, settings.rollout.concurrency, settings.rollout.timeout_s
+    rollout = settings.rollout
+    if_set = (each for each in (rollout.tool_timeout_s, rollout.deterministic) if each is not None)
+    return sets, seeds, settings.sandbox, rollout.concurrency, rollout.timeout_s, *if_set

@@ -139,3 +139,19 @@ def test_a_sweep_does_not_rank_by_reward_models_that_differ(config, stage, is_re
     sweep = f"sweep={{seeds=[0, 1], grid={{'stages.{stage}.training.learning_rate'=[1e-4, 1e-3]}}}}"
     found = problems(config, stages(OWN_GRADERS, REWARD_MODEL, RL), GRADERS, sweep)
     assert ["under other graders" in each for each in found] == [True] * is_refused
+
+
+@pytest.mark.parametrize(
+    ("change", "shared"),
+    [
+        ("environment.view='words'", set()),
+        ("rollout.tool_timeout_s=5", {"sft"}),
+        ("rollout.group_size=4", {"evaluate-before", "sft", "evaluate-after"}),
+    ],
+)
+def test_demonstrations_and_evaluations_are_not_shared_across_what_changes_them(
+    config, change, shared
+):
+    game = "environment={kind='sokoban'}", stages("kind='sft', demonstrations=8")
+    one, other = (job_keys(*planned(config, *game, *own)) for own in ([], [change]))
+    assert {name for name in one if one[name] == other[name]} == shared
