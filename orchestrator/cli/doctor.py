@@ -34,7 +34,7 @@ def doctor(
     results = list(examine_machine(loaded))
     for result in results:
         for number, line in enumerate(result.detail.splitlines()):
-            say((" " * 20 if number else f"{result.status:8}{result.subject:12}") + line)
+            say((" " * 21 if number else f"{result.status:8}{result.subject:13}") + line)
     if any(result.status == "problem" for result in results):
         raise typer.Exit(RUN_FAILED)
 

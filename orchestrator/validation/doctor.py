@@ -5,8 +5,9 @@ import platform
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Literal
@@ -14,11 +15,14 @@ from typing import Literal
 from orchestrator.cluster.ray.installation import require_ray
 from orchestrator.config.compute import TopologyConfig
 from orchestrator.config.environment import PromptedConfig, RemoteConfig
+from orchestrator.config.evaluation import EvaluationSet
 from orchestrator.config.graders import GraderConfig
 from orchestrator.config.registry import ENGINES, load_kind
 from orchestrator.config.resolved_stage import ResolvedStage
 from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
+from orchestrator.config.section import HubData
+from orchestrator.config.settings import Settings
 from orchestrator.config.tools import McpServer
 from orchestrator.errors import InputError
 from orchestrator.planning.machine import visible_gpus
@@ -90,16 +94,38 @@ def examine_machine(config: Config | None) -> Iterator[DoctorResult]:
         errors = run_async(_service_errors(config))
         yield from (DoctorResult("problem", "services", error) for error in errors)
         if not errors:
-            yield DoctorResult("ok", "services", "every server that the config names answers")
+            yield DoctorResult("ok", "services", "the servers of its engines and tasks answer")
 
 
 def _needed_tools(config: Config) -> set[str]:
-    executor = config.compute.executor
-    topologies = (view.settings.topology for view in config.views)
-    engines = {each.engine for each in topologies if not each.url}
-    extras = {"vision"} if any(map(_names_images, config.views)) else set()
-    # SLURM's nodes may have what the login node lacks.
-    return {executor} if executor == "slurm" else {executor, *engines, *extras}
+    if (executor := config.compute.executor) == "slurm":
+        return {executor}  # its nodes may have what the login node lacks
+    return {executor, *(name for view in config.views for name in _needs_of(view, config))}
+
+
+def _needs_of(stage: ResolvedStage, config: Config) -> Iterator[str]:
+    settings, needs = stage.settings, stage.needs
+    kinds = [kind for _, kind in settings.kinds()]
+    uses = {
+        settings.topology.engine: not settings.topology.url,
+        "train": not settings.topology.is_remote,
+        "eval": any(each.kind in ("math", "agent", "openenv") for each in kinds),
+        "data": any(map(_needs_datasets, needs.data.values())),
+        "vision": _names_images(stage),
+        "quantization": settings.model.quantization or settings.training.optimizer == "adamw_8bit",
+        "mcp": any(getattr(each, "mcp", None) for each in (*kinds, *settings.evaluation.sets)),
+        "prime": needs.sandbox and settings.sandbox.backend == "prime",
+        "sweep": config.sweep and config.sweep.search,
+        "tensorboard": config.tracking.tensorboard,
+        "wandb": config.tracking.wandb,
+    }
+    return (name for name, is_used in uses.items() if is_used)
+
+
+def _needs_datasets(source: str | HubData) -> bool:
+    if isinstance(source, HubData):
+        return not source.has_class_folders
+    return source.lower().endswith(".parquet")
 
 
 def _names_images(stage: ResolvedStage) -> bool:
@@ -132,7 +158,7 @@ async def _sandbox(config: Config | None) -> list[DoctorResult]:
     try:
         backend = await sandboxes.start()
     except InputError as error:
-        is_needed = config and config.table_needs.sandbox
+        is_needed = config and config.needs.sandbox
         results = [DoctorResult("problem" if is_needed else "absent", "sandbox", str(error))]
         lacks_namespaces = isinstance(error, NoIsolationError)
     else:
@@ -203,21 +229,32 @@ def _disk(folder: Path) -> DoctorResult:
 
 
 async def _service_errors(config: Config) -> list[str]:
-    """Asks the engine, the remote environments, MCP servers and graders that call a service."""
-    is_remote = config.topology.is_remote
-    errors = [await (_endpoint_error(config) if is_remote else _server_error(config.topology))]
-    for _, kind in config.kinds():
+    """Asks each stage's engine, remote environments, MCP servers and graders that call a service.
+    What stages share is asked once."""
+    asked: list[object] = []
+    errors = []
+    for view in config.views:
+        for service, find_error in _services(view.settings):
+            if service not in asked:
+                asked.append(service)
+                errors.append(await find_error())
+    return list(dict.fromkeys(filter(None, errors)))
+
+
+def _services(settings: Settings) -> Iterator[tuple[object, Callable[[], Awaitable[str | None]]]]:
+    if (topology := settings.topology).is_remote:
+        yield (topology, settings.model.base), partial(_endpoint_error, settings)
+    else:
+        yield topology, partial(_server_error, topology)
+    for kind in (*(kind for _, kind in settings.kinds()), *settings.evaluation.sets):
         if isinstance(kind, RemoteConfig):
             timeout_s = min(kind.health_timeout_s, ENVIRONMENT_DEADLINE_S)
-            errors.append(
-                await _start_error(kind.model_copy(update={"health_timeout_s": timeout_s}))
-            )
+            impatient = kind.model_copy(update={"health_timeout_s": timeout_s})
+            yield kind, partial(_start_error, impatient)
         elif isinstance(kind, GraderConfig) and kind.uses_service:
-            errors.append(await _start_error(kind))
-        elif isinstance(kind, PromptedConfig) and kind.mcp:
-            errors.append(await _mcp_error(kind.mcp))
-    errors += [await _mcp_error(each.mcp) for each in config.evaluation.sets if each.mcp]
-    return [error for error in errors if error]
+            yield kind, partial(_start_error, kind)
+        elif isinstance(kind, PromptedConfig | EvaluationSet) and kind.mcp:
+            yield kind.mcp, partial(_mcp_error, kind.mcp)
 
 
 async def _mcp_error(settings: list[McpServer]) -> str | None:
@@ -234,9 +271,9 @@ async def _mcp_error(settings: list[McpServer]) -> str | None:
     return None
 
 
-async def _endpoint_error(config: Config) -> str | None:
+async def _endpoint_error(settings: Settings) -> str | None:
     try:
-        model = remote_chat_model(config)
+        model = remote_chat_model(settings)
         try:
             await model.check()
         finally:

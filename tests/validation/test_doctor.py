@@ -90,7 +90,8 @@ def test_a_service_is_asked_and_no_key_is_shown(
     if not is_up:
         server.shutdown()
         server.server_close()
-    result = rlrun("doctor", write(tmp_path / "c.toml", MINIMAL, topology))
+    tasks = MINIMAL.replace("arithmetic", "locations")  # whose grader needs no extra
+    result = rlrun("doctor", write(tmp_path / "c.toml", tasks, topology))
     assert message in result.stdout
     assert result.exit_code == (not message.startswith("ok"))
     assert "-key" not in result.output
@@ -173,3 +174,29 @@ def test_apparmors_restriction_comes_with_its_commands(tmp_path, monkeypatch, no
     ]
     shown = [line.strip() for line in report.splitlines() if line.strip() in commands]
     assert shown == commands * (switch == "1")
+
+
+@pytest.mark.parametrize(
+    ("extra", "setting"),
+    [
+        ("train", ""),
+        ("wandb", "tracking.wandb = {}"),
+        ("tensorboard", "tracking.tensorboard = true"),
+        ("quantization", "stages = [{kind = 'rl', training.optimizer = 'adamw_8bit'}]"),
+        ("sweep", "sweep.search.ranges.seed = [1, 2]"),
+        ("data", "evaluation.sets = [{name = 'a', data = 'a.parquet'}]"),
+    ],
+)
+def test_a_missing_extra_is_a_problem_if_the_config_needs_it(tmp_path, monkeypatch, extra, setting):
+    for name in doctor.EXTRAS:
+        monkeypatch.setitem(doctor.EXTRAS, name, (("not-installed",), name))
+    tasks = "model.base = 'org/model'\nenvironment = {kind = 'locations'}\n"
+    lines = rlrun("doctor", write(tmp_path / "c.toml", tasks, setting)).stdout.splitlines()
+    assert {line.split()[1] for line in lines if line.startswith("problem")} == {"train", extra}
+
+
+def test_the_server_of_a_stage_is_asked(server, tmp_path, no_torch):
+    url = f"http://127.0.0.1:{server.server_port}/v1"
+    stage = f"[[stages]]\nkind = 'generate'\ntopology = {{engine = 'openai', url = '{url}'}}"
+    result = rlrun("doctor", write(tmp_path / "c.toml", MINIMAL, stage))
+    assert "problem services" in result.stdout
