@@ -3,7 +3,6 @@
 import errno
 import io
 import os
-import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from json import detect_encoding
@@ -59,7 +58,7 @@ def new_file(path: Path) -> Iterator[Path]:
     if that name is taken."""
     if os.path.lexists(path):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
-    draft = path.parent / f".rlrun-{secrets.token_hex(4)}.partial"
+    draft = path.parent / f".rlrun-{os.urandom(4).hex()}.partial"
     try:
         with draft.open("xb") as file:
             yield draft

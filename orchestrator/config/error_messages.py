@@ -37,6 +37,7 @@ EXAMPLES = {
     "model": 'add a [model] table with base = "HuggingFaceTB/SmolLM2-135M-Instruct"',
     "base": 'name a hub id or a folder, as in base = "HuggingFaceTB/SmolLM2-135M-Instruct"',
 }
+NUMBERS = r"(?=.{,80}$)[\d.e-]+(, ?[\d.e-]+)+"
 
 
 class SchemaError(NamedTuple):
@@ -124,6 +125,8 @@ def _bad_value(detail: ErrorDetails, parts: Parts) -> str:
             return (
                 f"should be a list, not one table; write [[{_header(parts)}]], with double brackets"
             )
+        case "list_type" if isinstance(given, str) and re.fullmatch(NUMBERS, given):
+            return f"should be a list; write [{given}]"
         case "list_type":
             return f"should be a list; write [{_shown(given)}]"
         case "string_pattern_mismatch":

@@ -1,13 +1,15 @@
 """Validates several files and folders together, as `rlrun validate` does."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.config.fields import all_keys
-from orchestrator.config.files import is_template, plain_name
+from orchestrator.config.files import is_template, plain_name, read_config_text
 from orchestrator.config.issues import VAR_OPTION, ConfigError, Diagnostic, Location
 from orchestrator.config.keys import VAR_PREFIX, Parts, join_key, leaves, without_indices
 from orchestrator.config.overrides import TemplateVariables
@@ -22,6 +24,7 @@ OTHER_TOOLS_FILES = frozenset(
 TELLTALE_KEYS = (("extends",), ("model", "base"), ("environment", "kind"), ("stages", "kind"))
 # A run folder's config is a record, and a virtual environment's files are not the user's.
 SKIPPED_FOLDER_MARKERS = frozenset({"run.json", "sweep.json", "pyvenv.cfg"})
+EXTENDS = r"""(?m)^extends *= *["']([^"'\n\0]+)"""
 
 
 class ValidationReport(NamedTuple):
@@ -54,8 +57,7 @@ def validate_paths(
     for identity in sorted(_included_fragments(results, files, overrides)):
         del results[identity]
         diagnostics.append(_skipped(files[identity], "it is checked where it is included"))
-    drafts = (result.draft for result in results.values() if result.draft)
-    bases = {os.path.realpath(file.path) for draft in drafts for file in draft.document.files[1:]}
+    bases = {os.path.realpath(base) for n in results for base in _bases(files[n], results[n])}
     for identity, result in results.items():
         if identity in bases and result.draft and _is_incomplete(result):
             file = result.draft.document.files[0].path
@@ -97,6 +99,15 @@ def _toml_files(folder: Path) -> Iterator[Path]:
             is_hidden = name[0] == "." or (name[0] == "_" and is_template(file))
             if plain.lower().endswith(".toml") and not is_hidden and plain not in OTHER_TOOLS_FILES:
                 yield file
+
+
+def _bases(file: Path, result: ValidationResult) -> Iterator[Path]:
+    """The files that a config extends. If it could not be read, its text may still name one."""
+    if result.draft:
+        yield from (each.path for each in result.draft.document.files[1:])
+        return
+    with suppress(ConfigError):
+        yield from (file.parent / name for name in re.findall(EXTENDS, read_config_text(file)))
 
 
 def _included_fragments(

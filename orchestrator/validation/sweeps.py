@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.config.document import ConfigDocument
-from orchestrator.config.fields import all_keys
+from orchestrator.config.fields import sections_at
 from orchestrator.config.issues import ConfigError, Diagnostic, Issue
 from orchestrator.config.keys import is_within, split_key, without_indices
 from orchestrator.config.loading import ErrorRecovery
@@ -82,7 +82,8 @@ class Sweep:
 
 
 def _is_known_key(key: str) -> bool:
-    return is_variable(key) or without_indices(split_key(key)) in all_keys()
+    *table, name = without_indices(split_key(key)) or [""]
+    return is_variable(key) or any(name in each.model_fields for each in sections_at(table))
 
 
 def read_sweep(document: ConfigDocument, overrides: Sequence[str]) -> Sweep:

@@ -72,3 +72,15 @@ def test_a_broken_config_is_not_taken_for_another_tools_file(tmp_path, text):
     rlrun("init", "config-repo", "--dir", tmp_path)
     write(tmp_path / "broken.toml", text)
     assert any(fault["file"].endswith("broken.toml") for fault in faults(tmp_path))
+
+
+@pytest.mark.parametrize("child", ["seed = {{ missing }}", "{% if %}"])
+def test_a_base_is_not_blamed_for_a_template_that_cannot_be_rendered(tmp_path, child):
+    write(tmp_path / "shared parts/base.toml", "rollout.group_size = 4")
+    write(tmp_path / "run.toml.j2", 'extends = "shared parts/base.toml"\n', child)
+    assert [each["file"] for each in faults(tmp_path)] == [str(tmp_path / "run.toml.j2")]
+
+
+def test_numbers_without_brackets_are_shown_as_a_list_of_numbers(tmp_path):
+    rlrun("init", "sweep-learning-rate", "--dir", tmp_path)
+    assert "write [0,1]" in rlrun("validate", tmp_path, "--var", "seeds=0,1").stdout
