@@ -53,11 +53,8 @@ class _Given:
         place = Path(run_dir).expanduser().absolute() if run_dir else None
         with chdir(self.working_folder):
             folder = RunFolder.claim(name, place)
-        source = self.config if isinstance(self.config, Path) else STANDARD_INPUT
-        arguments, inputs = (
-            [command, str(source), f"--run-dir={folder.path}", *options],
-            folder.inputs.resolve(),
-        )
+        arguments = [command, self._argument, f"--run-dir={folder.path}", *options]
+        inputs = folder.inputs.resolve()
         settings = as_settings(self.inputs.located(self.overrides, inputs))
         try:
             try:
@@ -73,13 +70,16 @@ class _Given:
         return folder.path
 
     def probe(self, scale: float) -> dict[str, Any]:
-        source = self.config if isinstance(self.config, Path) else STANDARD_INPUT
-        arguments = ["probe", str(source), f"--scale={scale}"]
+        arguments = ["probe", self._argument, f"--scale={scale}"]
         settings = as_settings(self.inputs.located(self.overrides))
         with self.inputs.naming_keys():
             result = command_result(arguments, settings, self.working_folder, self._toml())
         with_keys = self.inputs.with_keys
         return dict(map_leaves(lambda v: with_keys(v) if isinstance(v, str) else v, result))
+
+    @property
+    def _argument(self) -> str:
+        return str(self.config if isinstance(self.config, Path) else STANDARD_INPUT)
 
     def _toml(self, inputs: Path | None = None) -> str:
         if isinstance(self.config, Path):

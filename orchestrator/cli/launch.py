@@ -277,10 +277,9 @@ def serve(
     """Serve a model over OpenAI's and Anthropic's APIs. It prints the base URL once it is ready."""
     from orchestrator.cli.progress import showing_log
     from orchestrator.runtime.signals import run_async
-    from orchestrator.serving import serve as job
-    from orchestrator.serving.serve import read_serve_target
+    from orchestrator.serving import serve as serving
     from orchestrator.validation.runner import config_errors
 
-    served = read_serve_target(source, with_vars(overrides, variables), config_errors)
+    served = serving.read_serve_target(source, with_vars(overrides, variables), config_errors)
     with showing_log():
-        run_async(job.serve(served, host, port, api_key_env, allow_updates, on_ready=say))
+        run_async(serving.serve(served, host, port, api_key_env, allow_updates, on_ready=say))

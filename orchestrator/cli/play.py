@@ -67,8 +67,6 @@ def play(
 ) -> None:
     """Take the model's seat, and see each observation, reward and grade."""
     from orchestrator.cli.progress import showing_log
-    from orchestrator.config.run import GradingConfig
-    from orchestrator.data.run_images import RunImages
     from orchestrator.play.choice import Choice
     from orchestrator.play.episodes import NoMoreRepliesError, play_group
     from orchestrator.play.replies import Keyboard, Script
@@ -77,18 +75,15 @@ def play(
     from orchestrator.runtime.output import kept_stream, output_to_stderr
     from orchestrator.runtime.signals import run_async
     from orchestrator.runtime.watchdog import supervised
-    from orchestrator.store.outputs import with_saved_outputs
-    from orchestrator.validation.image_rules import image_rules
-    from orchestrator.validation.runner import load_as
+    from orchestrator.validation.runner import load_for_grading
 
     if task is not None and index is not None:
         raise InputError("choose --task or --index, not both")
-    loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
-    loaded = with_saved_outputs(loaded, config)
+    loaded, images = load_for_grading(config, with_vars(overrides, variables))
     choice = Choice(
         stage, environment, split.value if split else None, task, index, seed, seat, episodes
     )
-    with RunImages(image_rules(loaded, config)).shared(), ExitStack() as stack:
+    with images.shared(), ExitStack() as stack:
         stdout = stack.enter_context(kept_stream(sys.stdout))
         stderr = stack.enter_context(kept_stream(sys.stderr))
         replies: Script | Keyboard

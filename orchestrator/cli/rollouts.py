@@ -248,20 +248,14 @@ def grade(
     from orchestrator.runtime.hardware import gc_paused
 
     with gc_paused():
-        from orchestrator.config.run import GradingConfig
-        from orchestrator.data.run_images import RunImages
         from orchestrator.offline_grading.rows import grade_rows
         from orchestrator.progress import Progress
         from orchestrator.runtime.output import output_to_stderr
         from orchestrator.runtime.signals import run_async
         from orchestrator.runtime.watchdog import supervised
-        from orchestrator.store.outputs import with_saved_outputs
-        from orchestrator.validation.image_rules import image_rules
-        from orchestrator.validation.runner import load_as
+        from orchestrator.validation.runner import load_for_grading
 
-        loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
-        loaded = with_saved_outputs(loaded, config)
-    images = RunImages(image_rules(loaded, config))
+        loaded, images = load_for_grading(config, with_vars(overrides, variables))
     with output_to_stderr(), supervised(loaded.compute, Progress("grade")), images.shared():
         grades = run_async(grade_rows(loaded, rows, environment))
     for result in grades:

@@ -39,19 +39,13 @@ def serve_env(
     """Serve a config's environments over synth-ai's protocol. It prints the URL when ready."""
     require_extra("eval", "starlette", "uvicorn")
     from orchestrator.cli.progress import showing_log
-    from orchestrator.config.run import GradingConfig
-    from orchestrator.data.run_images import RunImages
     from orchestrator.integrations.synth.server.serve import ServerOptions, serve_environments
     from orchestrator.runtime.output import STDOUT, output_to_stderr
     from orchestrator.runtime.signals import run_async
-    from orchestrator.store.outputs import with_saved_outputs
-    from orchestrator.validation.image_rules import image_rules
-    from orchestrator.validation.runner import load_as
+    from orchestrator.validation.runner import load_for_grading
 
-    loaded = load_as(GradingConfig, config, with_vars(overrides, variables))
-    loaded = with_saved_outputs(loaded, config)
+    loaded, images = load_for_grading(config, with_vars(overrides, variables))
     options = ServerOptions(host, port, api_key_env, environment or [], max_episodes, idle_timeout)
-    images = RunImages(image_rules(loaded, config))
     # Only the URL goes to stdout, whatever an environment prints.
     with (
         os.fdopen(os.dup(STDOUT), "w") as stdout,

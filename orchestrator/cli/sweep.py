@@ -17,7 +17,7 @@ from orchestrator.cli.output import (
     say,
     show_diagnostics,
 )
-from orchestrator.config.sweep import METRICS
+from orchestrator.config.sweep import METRICS, Objective
 from orchestrator.wording import counted, size
 
 commands = typer.Typer()
@@ -150,21 +150,17 @@ def compare(
     as_csv: Annotated[bool, typer.Option("--csv", help="Short for --format csv.")] = False,
 ) -> None:
     """Compare runs with the first one. Each is better, worse, mixed or unclear."""
-    from orchestrator.config.sweep import Objective
     from orchestrator.reporting import comparison_text as text
     from orchestrator.reporting.comparison import compare_runs
-    from orchestrator.reporting.comparison_text import to_csv
 
     objective = Objective(set=set_name or None, metric=metric or "mean_reward")
     comparison, settings = compare_runs(runs, objective)
-    rows, form = (
-        comparison["settings"],
-        TableFormat.JSON if as_json else TableFormat.CSV if as_csv else form,
-    )
+    rows = comparison["settings"]
+    form = TableFormat.JSON if as_json else TableFormat.CSV if as_csv else form
     if form is TableFormat.JSON:
         typer.echo(json.dumps(comparison, indent=2))
     elif form is TableFormat.CSV:
-        typer.echo(to_csv(rows), nl=False)
+        typer.echo(text.to_csv(rows), nl=False)
     elif form is TableFormat.HTML:
         from orchestrator.reporting.html.comparison import render_comparison_page
 

@@ -117,12 +117,8 @@ class SlurmPool:
     def __init__(
         self, name: str, folder: SweepFolder, at_once: int | None, is_adaptive: bool
     ) -> None:
-        self._name, self._folder, self._at_once, self._is_adaptive = (
-            name,
-            folder,
-            at_once,
-            is_adaptive,
-        )
+        self._name, self._folder = name, folder
+        self._at_once, self._is_adaptive = at_once, is_adaptive
         self._unsubmitted: dict[str, OpenRun] = {}
         self._patience = UnreachableTimer()
         self.trials: dict[str, SlurmTrial] = {}

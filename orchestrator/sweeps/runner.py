@@ -220,9 +220,7 @@ class SweepRunner:
             step = self._stopped.get(real) if real else losing_step(curves[name], others, rule)
             if step and not trial.is_stopping:
                 status = run_status(trial.folder)
-                if (
-                    status["step"] != status["steps"]
-                ):  # stopping a trial at its last step saves nothing
+                if status["step"] != status["steps"]:  # at the last step, stopping saves nothing
                     self._stopped[name] = step
                     self._save()
                     trial.stop()
@@ -287,11 +285,14 @@ def plan_confirmation(run: ComparedRun, used: int) -> tuple[Config, Plan] | None
     if label not in config.set_names or (run.has_trained and not trial.model.is_dir()):
         return None
     named = [each.name for each in config.evaluation.sets]
-    changes: dict[str, Any] = {"evaluation.skip": config.evaluation.skip + used}
-    removed = ["stages", "evaluation.gate", "tracking", "evaluation.sets"]
+    removed = ["stages", "evaluation.gate", "tracking"]
+    changes: dict[str, Any]
     if label in named:
-        number, _ = named.index(label), removed.pop()
+        number = named.index(label)
         changes = {f"evaluation.sets.{number}.skip": config.evaluation.sets[number].skip + used}
+    else:
+        changes = {"evaluation.skip": config.evaluation.skip + used}
+        removed.append("evaluation.sets")
     if run.has_trained:
         changes["model.base"] = str(trial.model)
         removed.append("model.revision")

@@ -19,7 +19,8 @@ from orchestrator.config.files import ConfigFile
 from orchestrator.config.issues import ConfigError, Diagnostic, Issue
 from orchestrator.config.kind import PluginLoader
 from orchestrator.config.loading import ConfigDraft, read_draft
-from orchestrator.config.run import Config
+from orchestrator.config.run import Config, GradingConfig
+from orchestrator.data.run_images import RunImages
 from orchestrator.planning.inputs import PlanInputs
 from orchestrator.store.outputs import with_saved_outputs
 from orchestrator.validation import (
@@ -34,6 +35,7 @@ from orchestrator.validation import (
     vision,
 )
 from orchestrator.validation.context import RunContext, check_model_and_data
+from orchestrator.validation.image_rules import image_rules
 from orchestrator.validation.user_code import check_files_and_functions
 
 if TYPE_CHECKING:
@@ -144,6 +146,13 @@ def load_as(schema: type[Config], path: Path, overrides: Sequence[str] = ()) -> 
         raise ConfigError(errors)
     assert draft.config
     return draft.config
+
+
+def load_for_grading(path: Path, overrides: Sequence[str]) -> tuple[Config, RunImages]:
+    """Loads a config for a command that grades or plays its tasks, with what an earlier run made
+    for it. Raises `InputError`."""
+    config = with_saved_outputs(load_as(GradingConfig, path, overrides), path)
+    return config, RunImages(image_rules(config, path))
 
 
 def config_errors(draft: ConfigDraft) -> list[Diagnostic]:
