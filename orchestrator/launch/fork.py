@@ -16,6 +16,7 @@ from orchestrator.launch.resume import reopened_run
 from orchestrator.launch.run import OpenRun
 from orchestrator.reporting.best_checkpoint import Checkpoint, choose_checkpoint
 from orchestrator.reporting.history import stage_histories
+from orchestrator.stages.export import own_repository
 from orchestrator.store import files
 from orchestrator.store.layout import (
     IMAGE_FILES_FILE,
@@ -44,12 +45,20 @@ def forked_run(
                     _copy_start(source, folder, checkpoint)
             finally:
                 folder.lock.release()
-            reopening = reopened_run(folder.path, overrides, force=True, forked_from=source)
+            changes = [*_own_repositories(source, folder), *overrides]
+            reopening = reopened_run(folder.path, changes, force=True, forked_from=source)
             run = stack.enter_context(reopening)
         except BaseException:
             folder.discard()
             raise
         yield run
+
+
+def _own_repositories(source: RunFolder, folder: RunFolder) -> Iterator[str]:
+    """Yields the overrides that keep the fork from replacing the other run's model on the hub."""
+    for number, stage in enumerate(source.settings().get("stages", ())):
+        if shared := stage.get("push_to_hub"):
+            yield f'stages.{number}.push_to_hub="{own_repository(shared, folder.path.name)}"'
 
 
 def _copy_start(source: RunFolder, folder: RunFolder, checkpoint: Checkpoint | None) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -50,6 +51,15 @@ def _repo_id(value: str) -> str:
     return value
 
 
+def own_repository(shared: str, run: str) -> str:
+    """Names a repository for a sweep's trial or a fork, whose push would replace another run's
+    model. The hub allows fewer characters than a run's name has, so a hash keeps them apart."""
+    owner, name = shared.split("/")
+    ending = f"-{hashlib.sha256(os.fsencode(run)).hexdigest()[:6]}"
+    name = re.sub(r"\W{2,}|[^\w.]", "-", f"{name}-{run}", flags=re.ASCII)
+    return f"{owner}/{name[: MAX_REPO_NAME - len(ending)].rstrip('.-')}{ending}"
+
+
 class ExportStage(StandaloneStage):
     """Writes the weights so far to `exports/`, with LoRA merged, a tokenizer and a model card."""
 
@@ -81,15 +91,6 @@ class ExportStage(StandaloneStage):
     def describe(self, settings: Settings, weights: str) -> str:
         pushed = f", pushed to {self.push_to_hub}" + " (private)" * self.private
         return f"{weights} as one folder, with a model card" + pushed * bool(self.push_to_hub)
-
-    def push_apart(self, trial: str) -> None:
-        """Gives a sweep's trial a repository of its own. The hub allows fewer characters than a
-        trial's name has, so a hash keeps the names apart."""
-        if self.push_to_hub:
-            owner, name = self.push_to_hub.split("/")
-            ending = f"-{hashlib.sha256(trial.encode()).hexdigest()[:6]}"
-            name = re.sub(r"\W{2,}|[^\w.]", "-", f"{name}-{trial}", flags=re.ASCII)
-            self.push_to_hub = f"{owner}/{name[: MAX_REPO_NAME - len(ending)].rstrip('.-')}{ending}"
 
     async def run(self, job: "Job", resources: "Resources") -> None:
         from orchestrator.models.saving import save_model

@@ -14,7 +14,7 @@ from orchestrator.planning.eval_sets import objective_weights, resolved_objectiv
 from orchestrator.planning.job_keys import job_keys
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.sweep_trials import Trial, trials_of
-from orchestrator.stages.export import ExportStage
+from orchestrator.stages.export import ExportStage, own_repository
 from orchestrator.sweeps.search import propose, require_optuna, uses_results
 from orchestrator.sweeps.slots import ListRayNodes, TrialSlot, trial_slots
 from orchestrator.validation.runner import ValidationResult, plan_or_raise
@@ -139,5 +139,6 @@ def _accept(result: ValidationResult, trial: Trial) -> tuple[Config, Plan]:
         if isinstance(stage, ExportStage):
             if trial.control_of:  # nobody wants its model
                 stage.push_to_hub, stage.private = None, True
-            stage.push_apart(trial.name)
+            if stage.push_to_hub:
+                stage.push_to_hub = own_repository(stage.push_to_hub, trial.name)
     return plan_or_raise(result)

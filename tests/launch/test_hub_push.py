@@ -179,6 +179,21 @@ def test_under_slurm_the_last_job_pushes_or_else_the_login_node(
     assert hub.repositories[REPO].files == contents(run.path / "exports/export")
 
 
+def test_a_fork_replaces_the_first_runs_model_only_if_it_names_that_repository(project, hub):
+    run = project.run(*TRAIN)
+    fork = "fork", run.path, "--step", 0, "--set", "training.learning_rate=0.1", "--run-dir"
+    result = rlrun(*fork, project.folder / "faster")
+    (own,) = hub.repositories.keys() - {REPO}
+    assert own.startswith(f"{REPO}-faster-")
+    assert own in result.stderr
+    assert hub.repositories == {
+        REPO: Repository(True, contents(run.path / "exports/export"), commits=1),
+        own: Repository(True, contents(project.folder / "faster/exports/export"), commits=1),
+    }
+    rlrun(*fork, project.folder / "again", "--set", f"stages.1.push_to_hub={REPO}")
+    assert {name: each.commits for name, each in hub.repositories.items()} == {REPO: 2, own: 1}
+
+
 def test_each_trial_of_a_sweep_has_its_own_repository(project):
     config = project.folder / "sweep.toml"
     values = ["-1", "1", "1-", "é", "a" * 200, "a" * 201]
