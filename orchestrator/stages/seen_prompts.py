@@ -4,16 +4,19 @@ Different seeds may make the same task. That shows only once they have been play
 cannot compare them with the training data, as it does rows."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from orchestrator.data.fingerprints import conversation_fingerprint
 from orchestrator.data.prompts import prompt_messages
 from orchestrator.data.splits import SplitRecord
 from orchestrator.data.tasks import SeedList
+from orchestrator.errors import InputError
 from orchestrator.planning.plan import Job
 from orchestrator.records import Message, Rollout, Task
 from orchestrator.rollout.grading import prompt_length
+from orchestrator.store.layout import run_that_made
 from orchestrator.store.results import Line
 from orchestrator.store.run_folder import RunFolder
 from orchestrator.wording import counted
@@ -50,17 +53,12 @@ def record_seen_prompts(job: Job, resources: "Resources") -> None:
 
 
 def _training_prompts(folder: RunFolder) -> Callable[[list[Message]], bool]:
-    """Returns a test of whether a prompt is in the run's rollouts, or in the rows that the run or
-    its base model is trained on."""
-    results, record = folder.results, SplitRecord.load(folder) or SplitRecord()
+    """Returns a test of whether a prompt is in the rollouts or the rows that the run or its base
+    model is trained on."""
+    record = SplitRecord.load(folder) or SplitRecord()
     of_rows = {each for rows in record.trained.values() for each in rows.column("prompt")}
-    of_rollouts = {
-        hash(repr(_prompt(rollout)))
-        for line in results.metrics()
-        if line.get("rollouts")
-        for rollout in results.training_rollouts(line["stage"], line["step"])
-        if rollout["turns"]
-    }
+    rollouts = chain(_training_rollouts(folder), _base_models_rollouts(folder))
+    of_rollouts = {hash(repr(_prompt(each))) for each in rollouts if each["turns"]}
 
     def is_in_rows(prompt: list[Message]) -> bool:
         # A row's fingerprint ends at its first reply, which may only be an example.
@@ -68,6 +66,29 @@ def _training_prompts(folder: RunFolder) -> Callable[[list[Message]], bool]:
         return is_whole and conversation_fingerprint(Task("", {}), prompt).prompt in of_rows
 
     return lambda prompt: hash(repr(prompt)) in of_rollouts or is_in_rows(prompt)
+
+
+def _training_rollouts(folder: RunFolder, last_stage: str = "") -> Iterator[Line]:
+    lines = folder.results.metrics()
+    ends = [number for number, line in enumerate(lines, 1) if line["stage"] == last_stage]
+    for line in lines[: max(ends, default=None)]:
+        if line.get("rollouts"):
+            yield from folder.results.training_rollouts(line["stage"], line["step"])
+
+
+def _base_models_rollouts(folder: RunFolder) -> Iterator[Line]:
+    """Those of the run that made the base model, of the run that made its base, and so on."""
+    visited = {folder.path}
+    try:
+        while True:
+            run, stage = run_that_made(folder.settings()["model"]["base"])
+            if not run or run in visited:
+                return
+            visited.add(run)
+            folder = RunFolder.open(run)
+            yield from _training_rollouts(folder, stage)
+    except (InputError, OSError, ValueError) as error:
+        log.warning("held-out seeds are not compared with the base model's training: %s", error)
 
 
 def _prompt(saved: Line) -> list[Message]:

@@ -177,6 +177,15 @@ def test_held_out_seeds_that_open_as_trained_ones_did_are_recorded(project, prom
     assert len(run.record["overlap"].get("python", [])) == seen
 
 
+def test_held_out_seeds_that_an_earlier_run_met_are_recorded_for_its_models(project):
+    game = seeded_game(project, "{seed % 2} x")
+    first = project.run(game, *EVERY_ROW, "training.steps=1")
+    second = project.run(f"model.base={first.path}/model", "training.steps=1")  # on other tasks
+    arguments = "--set", game, "--set", f"model.base={second.path}/model"
+    rlrun("eval", project.config, *arguments, "--run-dir", project.folder / "later")
+    assert Run(project.folder / "later").record["overlap"] == first.record["overlap"] != {}
+
+
 def test_held_out_seeds_whose_prompt_is_in_generated_rows_are_recorded(project):
     generate = "{kind='generate', tasks=8, samples=2, min_reward=0, keep_cut_off=true}"
     stages = f"stages=[{generate}, {{kind='sft', data='stage:generate', validation_rows=0}}]"
