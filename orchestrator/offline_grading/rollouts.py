@@ -18,7 +18,7 @@ from orchestrator.data.prompts import without_started_reply
 from orchestrator.environments.base import Environment
 from orchestrator.environments.grading import build_environment
 from orchestrator.environments.saved_tasks import SavedTaskIndex
-from orchestrator.graders.failures import grade_all
+from orchestrator.graders.failures import FailureClassifier, grade_all
 from orchestrator.heartbeat import beat
 from orchestrator.images.files import ImageError, file_content
 from orchestrator.images.messages import images_in
@@ -37,6 +37,7 @@ from orchestrator.records import (
 from orchestrator.reporting.rollouts import Regraded
 from orchestrator.rollout.grading import EndedGroup, add_group_grades, graded
 from orchestrator.rollout.overlong_penalty import penalize_overlong
+from orchestrator.rollout.seat import with_turn_rewards
 from orchestrator.runtime.concurrency import PausableTimeout
 from orchestrator.sandbox.pool import SandboxPool
 from orchestrator.seeding import derive_seed
@@ -44,6 +45,9 @@ from orchestrator.store.results import Line
 
 GRADED_LIVE = "the environment grades its episodes while they run"
 ORIGIN_KEYS = ("set", "stage", "step", "group", "sample", "environment", "task_id")
+
+SavedEpisode = tuple[Rollout, Task, int]
+"""A rollout, with its task and the seed of its group."""
 
 
 @dataclass(frozen=True)
@@ -146,6 +150,7 @@ class _Regrader:
         self._environment = environment
         self._tasks = SavedTaskIndex(environment, settings.is_training)
         self._is_readable = cache(_is_readable)
+        self._timeouts = FailureClassifier[SavedEpisode]()
 
     async def grade(self, batch: dict[int, Line]) -> dict[int, Grade | str]:
         """Returns each rollout's new grade, or the reason why it cannot be graded."""
@@ -156,7 +161,7 @@ class _Regrader:
         skipped = {position: each for position, each in found.items() if isinstance(each, str)}
         episodes = {position: each for position, each in found.items() if isinstance(each, tuple)}
         width = self._settings.graded_under.rollout.concurrency or DEFAULT_CONCURRENCY
-        grades = await grade_all(lambda each: self._grade(*each), list(episodes.values()), width)
+        grades = await grade_all(self._grade, list(episodes.values()), width)
         rollouts = [rollout for rollout, _, _ in episodes.values()]
         for rollout, grade in zip(rollouts, grades, strict=True):
             rollout.grade = grade
@@ -180,7 +185,7 @@ class _Regrader:
         rest = (each for each in mates if (_group_of(each), each["sample"]) not in known)
         return {-number: each for number, each in enumerate(rest, 1)}
 
-    def _episode(self, saved: Line) -> tuple[Rollout, Task, int] | str:
+    def _episode(self, saved: Line) -> SavedEpisode | str:
         beat()
         if not saved["turns"]:
             return "there is no reply"
@@ -207,7 +212,7 @@ class _Regrader:
         return rollout, task, group_seed
 
     def _groups(
-        self, batch: dict[int, Line], episodes: dict[int, tuple[Rollout, Task, int]]
+        self, batch: dict[int, Line], episodes: dict[int, SavedEpisode]
     ) -> list[EndedGroup]:
         members, groups = defaultdict[tuple[int, str | None], list[Rollout]](list), {}
         for position in sorted(episodes, key=lambda n: (batch[n]["group"], batch[n]["sample"])):
@@ -240,7 +245,26 @@ class _Regrader:
         seeds = (derive_seed(own, *each) for each in names for own in (seed, 0))  # 0 if greedy
         return next((s for s in seeds if derive_seed(s, saved["sample"]) == saved["seed"]), None)
 
-    async def _grade(self, rollout: Rollout, task: Task, group_seed: int) -> Grade:
+    async def _grade(self, episode: SavedEpisode) -> Grade:
+        """As in a run, a reply fails if it keeps reaching the time limit while others do not."""
+        grade = await self._grade_in_time(*episode)
+
+        async def fails_again() -> bool:
+            nonlocal grade
+            return not (grade := await self._grade_in_time(*episode))
+
+        async def works_on(control: SavedEpisode) -> bool:
+            return bool(await self._grade_in_time(*control))
+
+        cause = f"over rollout.timeout_s ({self._settings.graded_under.rollout.timeout_s:g})"
+        if not grade and await self._timeouts.blames_input(fails_again, works_on, is_timeout=True):
+            earned = sum(turn.reward for turn in episode[0].turns)
+            return with_turn_rewards(Grade.failed(cause), earned)
+        if grade and grade.status == "ok":
+            self._timeouts.note_success(episode, grade.reward or 0.0)
+        return grade or Grade.error(cause)
+
+    async def _grade_in_time(self, rollout: Rollout, task: Task, group_seed: int) -> Grade | None:
         own = rollout.own_grade or Grade(0.0)
         if not (graders := self._environment.graders):
             return replace(own, is_skipped=False)
@@ -249,7 +273,7 @@ class _Regrader:
             async with PausableTimeout(timeout_s).running():
                 return await graded(graders, task, group_seed, rollout, own)
         except TimeoutError:
-            return Grade.error(f"over rollout.timeout_s ({timeout_s:g})")
+            return None
 
 
 def _is_readable(image: Image) -> bool:
