@@ -258,10 +258,14 @@ def settle_failures(grades: Sequence[Grade]) -> list[Grade]:
             floors[name] = min(floors.get(name, 0.0), value)
 
     def settled(grade: Grade) -> Grade:
-        if grade.status != "failed":
-            return replace(grade, reward=lowest) if grade.is_skipped else grade
-        own = {k: v for k, v in grade.components.items() if k not in grade.failed_components}
-        return replace(grade, reward=lowest, components=floors | own)
+        blamed = grade.failed_components
+        if grade.status == "failed":
+            own = {k: v for k, v in grade.components.items() if k not in blamed}
+            return replace(grade, reward=lowest, components=floors | own)
+        if blamed:  # by graders of weight 0, which leave the reward alone
+            lost = {k: v for k, v in floors.items() if grader_of(k) in blamed}
+            grade = replace(grade, components=grade.components | lost)
+        return replace(grade, reward=lowest) if grade.is_skipped else grade
 
     return list(map(settled, grades))
 

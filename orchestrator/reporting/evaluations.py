@@ -60,6 +60,8 @@ class TaskScores:
     """The scores on all tasks, if some were left out because they were trained on."""
     clusters: Mapping[str, str] = field(default_factory=dict)
     """For each task that shares its images with another, the hash of those."""
+    about_trained_images: int = 0
+    """How many of the tasks have only images that were trained on, with other text."""
 
     def at_bound(self, sign: int) -> "TaskScores":
         """Gives every unscored rollout the highest score (1) or the lowest score (-1)."""
@@ -146,8 +148,15 @@ def aligned_task_scores(
         )
         found = [replace(own, with_overlap=whole) for own, whole in zip(found, wholes, strict=True)]
     clusters = {task: own for each in evaluations for task, own in each.get("clusters", {}).items()}
+    familiar = {task for each in evaluations for task in each.get("trained_images", ())}
     return [
-        replace(each, overlap=overlap, is_held_out=bool(held_out), clusters=clusters)
+        replace(
+            each,
+            overlap=overlap,
+            is_held_out=bool(held_out),
+            clusters=clusters,
+            about_trained_images=len(familiar.intersection(held_out)),
+        )
         for each in found
     ]
 
@@ -182,10 +191,11 @@ def grade_score(grade: Mapping[str, Any], grader: str | None) -> float | None:
     """Returns the reward or one grader's score, or None if the reply failed before getting it."""
     if grade.get("is_skipped") and not grader:
         return None
-    if grade["status"] == "failed":
-        blamed = grade.get("failed_components")
-        if not grader or not blamed or grader_of(grader) in blamed:
-            return None
+    blamed = grade.get("failed_components", ())
+    if grader and grader_of(grader) in blamed:  # with a weight of 0, the status is still `ok`
+        return None
+    if grade["status"] == "failed" and not (grader and blamed):
+        return None
     return float(grade["components"].get(grader, 0.0) if grader else grade["reward"])
 
 
@@ -426,6 +436,7 @@ NOT_IN_SCORE = (
     "rows_hash",
     "image_hashes",
     "clusters",
+    "trained_images",
     "seats",
     "reward_range",
     "slices",
@@ -541,8 +552,10 @@ def complete_evaluations(evaluations: Iterable[Evaluation], folder: RunFolder) -
     for line in evaluations:
         added = {"overlap": [t for t in overlap.get(line["set"], ()) if t in line["rewards"]]}
         found.append(evaluation := {"failures": 0, "failure_rate": 0.0} | line | added)
+        if familiar := trained_images.get(line["set"], ()):
+            evaluation["trained_images"] = familiar
         if hashes := line.get("image_hashes"):
-            trained = {*added["overlap"], *trained_images.get(line["set"], ())}
+            trained = {*added["overlap"], *familiar}
             evaluation["clusters"] = _image_clusters(hashes, trained, len(line["rewards"]))
         if line["set"] in slices:
             evaluation["slices"] = slices[line["set"]]

@@ -482,6 +482,11 @@ def _exceptions(changes: Sequence[Change], deciding: Sequence[Change]) -> Iterat
                 f"The change on {name} is judged on the {counted(scores.tasks, 'task')} never "
                 f"trained on, without the {scores.overlap:,} that training also had"
             )
+        if scores.about_trained_images:
+            yield (
+                f"On {name}, {scores.about_trained_images:,} of the tasks ask about images that "
+                "were trained on with other text, so they say nothing of new images"
+            )
         if shared := [scores.clusters[task] for task in scores.by_task if task in scores.clusters]:
             images = counted(len(set(shared)), "image")
             yield (

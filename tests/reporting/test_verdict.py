@@ -292,3 +292,5 @@ def test_a_gain_on_one_new_image_of_six_is_no_gain(tmp_path, questions, are_trai
     assert summary["verdict"] == verdict
     is_said = any("60 of the tasks are about 6 images" in each for each in reasons)
     assert is_said == (high - low > 0.5) == (verdict == "unclear")
+    is_excepted = any("60 of the tasks ask about images that were trained on" in r for r in reasons)
+    assert is_excepted == are_trained_on

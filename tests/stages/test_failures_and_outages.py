@@ -246,6 +246,36 @@ def test_given_and_saved_replies_fail_as_in_a_run(scripted):
     assert "3 now fail, and score lowest" in shown
 
 
+@pytest.mark.parametrize(("slow", "status"), [("n == 0", "failed"), ("True", "error")])
+def test_a_saved_reply_fails_at_the_time_limit_unless_all_reach_it(scripted, slow, status):
+    scripted.reward("return 1")
+    run = scripted.evaluate(lambda n, _: str(n), "rollout.timeout_s=0.5", tasks=40)
+    source = f"""
+        import asyncio
+        async def score(completion):
+            n = int(completion)
+            await asyncio.sleep(99 if {slow} else 0)
+            return -2
+    """
+    graders = f"[{{kind='python', function='{scripted.write('slow.py', source)}:score'}}]"
+    shown = rlrun("regrade", run.path, "--set", f"environment.graders={graders}", "--json").stdout
+    grades = [each["new"] for each in map(json.loads, shown.splitlines())]
+    late = {(g["status"], g["reward"]) for g in grades if "over rollout.timeout_s" in g["detail"]}
+    assert late == {(status, -2 if status == "failed" else None)}
+
+
+def test_a_reply_that_breaks_a_grader_of_weight_0_gets_its_lowest_score(scripted):
+    source = "def cost(completion): return -1 - int(completion)"
+    monitor = f"{{kind='python', function='{scripted.write('cost.py', source)}:cost', weight=0}}"
+    graders = f"environment.graders=[{{kind='regex', pattern='.'}}, {monitor}]"
+    run = scripted.evaluate(right_below(3, "many"), graders, tasks=4)
+    grades = [each["grade"] for each in run.rollouts("eval")]
+    assert sorted((g["components"]["cost"], g["reward"]) for g in grades) == [(-3, 1), (-3, 1), (-2, 1), (-1, 1)]  # fmt: skip
+    # In a comparison, it is also no better than any reply of the other evaluation.
+    scores = json.loads((run.path / "evaluations.jsonl").read_text())["grader_scores"]["cost"]
+    assert Counter(own[0] for own in scores.values()) == Counter([-1, -2, -3, None])
+
+
 HARNESS = """
     import httpx
 
