@@ -136,7 +136,8 @@ def _compute(source: RowSource, map_path: str | None) -> _Computed:
             "if it changes the row in place, end it with `return row`"
         )
     dropped, rows = given.count - kept.count, counted(given.count, "row")
-    log.info("%s: the map `%s` dropped %s of %s", name, mapper.name, f"{dropped:,}", rows)
+    shown = reader.name if reader.is_class_folder else name
+    log.info("%s: the map `%s` dropped %s of %s", shown, mapper.name, f"{dropped:,}", rows)
     name = f"{name} through {Path(map_path).name}"
     return _Computed(name, reader.format, kept, frozenset(mapper.written))
 

@@ -198,6 +198,8 @@ class ImageReader(RowReader):
             found += self._read_one_of_two(row, column, found)
         except ImageError as error:
             if self._rules.must_show_images:
+                if self._is_folder or self.is_class_folder:  # its rows are nothing without them
+                    raise
                 raise ImageError(f"{error} ({TO_LEAVE_OUT})") from None
             yield from self._warn(item, f"{error}. A model that sees needs it; {TO_LEAVE_OUT}")
             return

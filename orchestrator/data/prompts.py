@@ -1,5 +1,6 @@
 """Turns a row into the messages that start its episode."""
 
+from collections.abc import Collection
 from itertools import takewhile
 from typing import Any
 
@@ -18,7 +19,6 @@ from orchestrator.errors import InputError, describe_error
 from orchestrator.records import Message, Task
 
 PROMPT_COLUMNS = ("messages", "prompt")
-NAME_PROMPT_COLUMN = 'name yours in the config, as in prompt = "{{ column }}"'
 
 
 class RowError(InputError):
@@ -114,13 +114,20 @@ def _render_error(error: Exception, failure: str, task: Task) -> RowError:
     return RowError(task, f"{failure}: {describe_error(error)}{fix}")
 
 
+def missing_prompt_advice(columns: Collection[str]) -> str:
+    advice = 'name yours in the config, as in prompt = "{{ column }}"'
+    if "image" in columns or "images" in columns:  # the only text may well be the answer
+        return f'ask about the image, as in prompt = "What is this?", or {advice}'
+    return advice
+
+
 def _prompt_from_row(task: Task) -> Any:
     given = [v for name in PROMPT_COLUMNS if (v := column_value(task.row, name)) is not ABSENT]
     if not given:
         raise MissingColumnError(
             task,
             f"no column `messages` or `prompt`, and the row has {list_columns(task.row)}; "
-            + NAME_PROMPT_COLUMN,
+            + missing_prompt_advice(task.row),
         )
     if written_columns(task.row).intersection(PROMPT_COLUMNS) == {"prompt"}:
         given.reverse()  # the `map` has made a prompt, perhaps out of the messages

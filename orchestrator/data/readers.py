@@ -12,6 +12,7 @@ import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, cast
 
@@ -69,13 +70,22 @@ class RowReader:
         """Whether rows are numbered by their line in a text file."""
         return self.format not in ("arrow", "python", "listed")
 
+    @cached_property
+    def is_class_folder(self) -> bool:
+        return isinstance(self.source, HubData) and self.source.has_class_folders
+
+    @cached_property
+    def name(self) -> str:
+        """Names the source in a message. A folder of classes has no splits that its user knows."""
+        return str(cast(HubData, self.source).hub if self.is_class_folder else self.source)
+
     def origin(self, number: int | None) -> str:
         """Names a row, or the whole source, in a message."""
         if number is None:
-            return str(self.source)
+            return self.name
         if isinstance(self.source, ListedRows):
             return self.source.origins[number - 1]
-        return f"{self.source}{':' if self.has_lines else ', row '}{number}"
+        return f"{self.name}{':' if self.has_lines else ', row '}{number}"
 
     def parse(self, text: str, source: int) -> Row:
         """Gives a row again from its text and, if it was mapped, its `MappedRow.source`."""
@@ -113,7 +123,7 @@ class RowReader:
     def _read(self) -> Iterator[RawRow]:
         if isinstance(self.source, HubData):
             self.format = "arrow"
-            read = _read_class_folders if self.source.has_class_folders else read_hub
+            read = _read_class_folders if self.is_class_folder else read_hub
             yield from read(self.source)
             return
         if isinstance(self.source, ListedRows):

@@ -267,8 +267,8 @@ class _StageReader:
             self._add(Issue(key, message, "note"))
             return None
         if isinstance(source, HubData):
-            scan = scan_rows(RowReader(source), usage.requirements)
-            return self._select(key, str(source), usage, scan, (str(source), usage.requirements))
+            scan = scan_rows(reader := RowReader(source), usage.requirements)
+            return self._select(key, reader.name, usage, scan, (str(source), usage.requirements))
         if isinstance(source, ListedRows):
             scan = scan_rows(RowReader(source), usage.requirements)
             own = source, usage.requirements
@@ -296,7 +296,7 @@ class _StageReader:
             reader, requirements = ComputedReader(source, usage.map), usage.requirements
             identity = str(source), reader.checksum, requirements
             scan = _cache.get(identity, lambda: scan_rows(reader, requirements), _count_prompts)
-            return self._select(key, str(source), usage, scan, identity)
+            return self._select(key, reader.name, usage, scan, identity)
         if is_python_source(source):
             skipped = f"the rows of {Path(str(source)).name}: they come from your code"
         else:
@@ -304,9 +304,9 @@ class _StageReader:
             if not self._read_file(key, source, RowUsage(RowRequirements())):
                 return None
             self._data.rows.pop(key, None)
+            name = Path(RowReader(source).name).name
             skipped = (
-                f"the columns, the split and the overlap of {Path(str(source)).name}: its rows go "
-                "through your `map`"
+                f"the columns, the split and the overlap of {name}: its rows go through your `map`"
             )
         message = f"skipped {skipped}, which is not run here; a launch checks them"
         self._add(Issue(key, message, "note"))

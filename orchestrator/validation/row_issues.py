@@ -14,7 +14,7 @@ from orchestrator.config.graders import GraderConfig, without_relative
 from orchestrator.config.issues import Issue, Severity
 from orchestrator.config.section import ImageColumns
 from orchestrator.config.settings import Settings
-from orchestrator.data.prompts import NAME_PROMPT_COLUMN, PROMPT_COLUMNS
+from orchestrator.data.prompts import PROMPT_COLUMNS, missing_prompt_advice
 from orchestrator.data.readers import DATA_SUFFIXES
 from orchestrator.data.row_templates import row_template
 from orchestrator.data.rows import FileMessage, as_variable, list_names, normalize_column
@@ -199,7 +199,7 @@ def absent_column_issues(rows: ScannedRows) -> Iterator[tuple[Cause, Issue]]:
             yield cause, Issue(rows.key, f"{rows.name}: {scan.errors[cause][0].message}")
             continue
         if cause.columns == PROMPT_COLUMNS:
-            fix = NAME_PROMPT_COLUMN
+            fix = missing_prompt_advice(present)
         elif closest := _closest_name(cause.columns[0], present):
             spelling = _template_hint(closest, present) if isinstance(cause.setting, str) else ""
             fix = f"did you mean `{closest}`{spelling}?"

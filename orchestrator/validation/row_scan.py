@@ -193,7 +193,8 @@ class _Scanner:
 
     def read(self, reader: RowReader) -> Scan:
         reader = ImageReader(reader, self._requirements.images, self._requirements.image_rules)
-        self.run(reader.scan()).has_lines = reader.has_lines
+        self.run(reader.scan())
+        self._scan.has_lines = reader.has_lines
         self._scan.may_have_images = reader.has_candidates
         if isinstance(reader.source, ListedRows):
             self._scan.origins = reader.source.origins

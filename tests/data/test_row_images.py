@@ -4,6 +4,7 @@ import base64
 import csv
 import json
 import pickle
+import re
 import shutil
 import sys
 import tracemalloc
@@ -432,6 +433,20 @@ def test_a_folder_of_classes_gives_each_image_its_folders_name(tmp_path):
     assert f"splits, such as {root}" in missing_file_issue("train", root.parent).message
     (root / "car/rows.parquet").touch()  # a copy of a hub's data set may have pictures too
     assert not rows.has_class_folders
+
+
+def test_a_fault_in_a_folder_of_classes_names_the_folder_and_a_fix_that_fits(tmp_path):
+    for colour in COLOURS:
+        (own := tmp_path / "photos" / colour).mkdir(parents=True)
+        (own / "1.png").write_bytes(png(colour) * (colour != "red"))
+    (tmp_path / "config.json").write_text('{"model_type": "gemma3", "vision_config": {}}')
+    environment = {"kind": "dataset", "eval": str(own.parent)}
+    config = Config(model={"base": str(tmp_path)}, environment=environment)
+    stages = read_run_data(config, tmp_path / "c.toml", trains=True).stages.values()
+    no_prompt, empty = (issue for data in stages for issue in data.issues)
+    assert re.match("no row of photos has .*; ask about the image", no_prompt.message)
+    assert (empty.file, empty.line) == (str(own.parent), None)
+    assert empty.message == f"row 3: `image`: the image {own.parent}/red/1.png is an empty file"
 
 
 def questions(folder, pictures, each, **more):
