@@ -131,6 +131,17 @@ def test_the_cache_keeps_to_its_size_and_tells_budgets_apart(vision_model, monke
     assert features.encoder_for(small)(OTHER).shape[1] == 4 < encode(OTHER).shape[1]
 
 
+def test_a_long_wait_for_the_tower_is_logged(vision_model, monkeypatch, caplog):
+    model = load_model(ModelSource(str(vision_model("idefics3"))), CPU, torch.float32)
+    monkeypatch.setattr(features, "cache", features.FeatureCache(1 << 20))
+    caplog.set_level("INFO", features.__name__)
+    for image, interval in ((WIDE, 1e9), (TALL, 0), (WIDE, 0)):
+        monkeypatch.setattr(features, "LOG_INTERVAL_S", interval)
+        features.encoder_for(model)(image)
+    (line,) = caplog.messages
+    assert "has encoded 2 images so far" in line
+
+
 @pytest.mark.parametrize(
     ("family", "lora"), [("idefics3", False), pytest.param("qwen3_vl", {"rank": 4}, marks=SOAK)]
 )

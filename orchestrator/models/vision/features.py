@@ -1,5 +1,7 @@
 """Keeps what vision towers have made of images, so that each is encoded once."""
 
+import logging
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from functools import partial
@@ -13,8 +15,12 @@ from orchestrator.models.sharded_weights import is_sharded
 from orchestrator.models.text_model import Model
 from orchestrator.models.vision.cache_size import feature_cache_bytes
 from orchestrator.models.vision.tower import encode_image, fingerprint, trains_tower
+from orchestrator.progress import LOG_INTERVAL_S
 from orchestrator.records import Image
 from orchestrator.runtime.hardware import memory_bytes
+from orchestrator.wording import counted
+
+log = logging.getLogger(__name__)
 
 Encode = Callable[[Image], Tensor]
 
@@ -26,20 +32,32 @@ class FeatureCache:
         self.max_bytes = max_bytes
         self._features: OrderedDict[tuple[str, str], Tensor] = OrderedDict()
         self._bytes, self._lock = 0, Lock()
+        self._encoded, self._seconds, self._logged_seconds = 0, 0.0, 0.0
 
     def get(self, model: Model, tower: str, image: Image) -> Tensor:
         """`tower` is the model's fingerprint."""
         key = tower, image.sha256
         with self._lock:
             if key not in self._features:
+                started = time.monotonic()
                 # A trainer could not use a tensor that was made in a sampler's inference mode.
                 with torch.inference_mode(False), torch.no_grad():
                     self._features[key] = encode_image(model, image).cpu()
                 self._bytes += self._features[key].nbytes
+                self._log_progress(time.monotonic() - started)
             self._features.move_to_end(key)
             while self._bytes > self.max_bytes and len(self._features) > 1:
                 self._bytes -= self._features.popitem(last=False)[1].nbytes
             return upload(self._features[key], model.device)
+
+    def _log_progress(self, seconds: float) -> None:
+        """No rollout ends before its batch's images are encoded, which takes minutes on a CPU."""
+        self._encoded += 1
+        self._seconds += seconds
+        if self._seconds - self._logged_seconds >= LOG_INTERVAL_S / 2:
+            self._logged_seconds = self._seconds
+            images, each = counted(self._encoded, "image"), self._seconds / self._encoded
+            log.info("the vision tower has encoded %s so far, in %.2f s each", images, each)
 
     def clear(self) -> None:
         with self._lock:
