@@ -73,13 +73,8 @@ def _images(images: ImageEstimate) -> Iterator[str]:
     else:
         later = f" and {images.in_later_turn} in each later turn" if images.in_later_turn else ""
         yield f"Images: up to {images.in_prompt} in a prompt{later}; {cost}"
-    if images.one_tile_tokens:
-        budget = images.pixels // images.tiles
-        yield (
-            f"  On a CPU, each tile is slow. With model.max_pixels = {budget}, it would be one "
-            f"tile and {images.one_tile_tokens:,} tokens: 1/{images.tiles} of the vision tower's "
-            "work, with less detail."
-        )
+    if images.one_tile_advice:
+        yield f"  {images.one_tile_advice}"
 
 
 def _sampled(rollouts: int | None, tokens: int | None) -> str:

@@ -77,5 +77,15 @@ class ImageEstimate:
         )
 
     @property
+    def one_tile_advice(self) -> str | None:
+        if not self.one_tile_tokens:
+            return None
+        return (
+            f"On a CPU, each tile is slow. With model.max_pixels = {self.pixels // self.tiles}, it "
+            f"would be one tile and {self.one_tile_tokens:,} tokens: 1/{self.tiles} of the vision "
+            "tower's work, with less detail."
+        )
+
+    @property
     def later_turn_tokens(self) -> int:
         return self.in_later_turn * self.tokens

@@ -394,6 +394,16 @@ async def check_rewards(preflight: Preflight) -> None:
 
 
 @requires(Access.CLUSTER)
+async def check_image_cost(preflight: Preflight) -> None:
+    """Whoever has set a budget has chosen the cost, and a resume can no longer change it."""
+    run, images = preflight.resources.run, preflight.resources.plan.images
+    if run.config.model.max_pixels or "preflight" in preflight.folder.finished_jobs():
+        return
+    if images and images.one_tile_advice and (images.in_prompt or images.in_later_turn):
+        log.warning("an image becomes %d tiles. %s", images.tiles, images.one_tile_advice)
+
+
+@requires(Access.CLUSTER)
 async def check_hub_access(preflight: Preflight) -> None:
     """It comes last, since it creates the repositories. Under SLURM the login node has done it."""
     if not (run := preflight.resources.run).stages_here:
@@ -416,6 +426,7 @@ CHECKS: tuple[Callable[[Preflight], Awaitable[None]], ...] = (
     check_changed_graders,
     check_chat_template,
     check_rewards,
+    check_image_cost,
     check_hub_access,
 )
 

@@ -7,6 +7,8 @@ import shutil
 import pytest
 
 from orchestrator.bundled import CONFIGS
+from orchestrator.images.drawing import draw
+from orchestrator.images.files import file_content
 from tests.configs import faults, write
 from tests.docs import programs
 from tests.docs.pages import blocks, example
@@ -64,6 +66,10 @@ def folder(tmp_path, monkeypatch):
     write(tmp_path / "shop.py", programs.SQL_AGENT)
     write(tmp_path / "puzzles.py", programs.REASONING_GYM)
     write(tmp_path / "arena.py", programs.TEXTARENA)
+    write(tmp_path / "labels.py", programs.LABELS)
+    for side, place in enumerate(("train/cat", "train/dog", "test/cat", "test/dog"), start=8):
+        (own := tmp_path / "photos" / place).mkdir(parents=True)
+        (own / "1.bmp").write_bytes(file_content(draw(side, [])))
     shutil.copytree(CONFIGS / "harbor" / "tasks", tmp_path / "tasks")
     for name in ("base.toml", "config.toml"):
         write(tmp_path / name, BASE)

@@ -1,12 +1,16 @@
 """Whole runs of each kind of stage, with images."""
 
 import math
+import re
 
 import pytest
 import torch
 
 from tests import tiny_vision
-from tests.project import Project, write_lines
+from tests.configs import flags, write
+from tests.docs import programs
+from tests.docs.pages import example
+from tests.project import Project, rlrun, write_lines
 from tests.vision_runs import check_a_run_with_images
 
 
@@ -44,9 +48,23 @@ def test_sft_reports_the_plain_models_loss_with_the_exported_processor(tmp_path,
     project = Project(tmp_path, vision_model("idefics3"))
     run = project.run(stage("sft"), "model.max_pixels=256", "model.lora.rank=4", "evaluation.instances=1")  # fmt: skip
     (export,) = run.path.glob("exports/*")
+    assert "tiles" not in run.result.output
     assert tiny_vision.plain_processor(export).image_processor.do_image_splitting is False
     loss = -reply_logprobs(export, 9, "red").mean().item()
     assert run.metrics[-1]["validation_loss"] == pytest.approx(loss, abs=1e-3)
+
+
+def test_the_manuals_sft_on_a_folder_runs_and_warns_of_tiles(tmp_path, vision_model):
+    for seed, place in enumerate(("train/cat", "train/dog", "test/cat", "test/dog")):
+        (own := tmp_path / "photos" / place).mkdir(parents=True)
+        tiny_vision.picture(seed).save(own / "1.png")
+    write(tmp_path / "labels.py", programs.LABELS)
+    config = write(tmp_path / "c.toml", example("how-to/images.md", "labels.py"))
+    settings = flags([f"model.base={vision_model('idefics3')}", "stages.0.epochs=1"])
+    result = rlrun("launch", config, *settings)
+    assert result.exit_code == 0, result.output
+    assert "also trained on" not in result.output
+    assert re.search(r"warning: an image becomes \d+ tiles.*max_pixels = 256,", result.output)
 
 
 def test_dpo_reports_the_plain_models_loss(tmp_path, vision_model):
