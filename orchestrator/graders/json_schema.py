@@ -34,10 +34,10 @@ class JsonSchema:
             if isinstance(schema.get("$schema"), str):
                 draft = validator_for(schema, default=draft)
             draft.check_schema(schema)
-        except (SchemaError, ValueError, OverflowError) as error:
+            _require_references(schema)
+        except (SchemaError, ValueError, OverflowError, TypeError, AttributeError) as error:
             reason = error.message if isinstance(error, SchemaError) else error
             raise InputError(f"`json_schema` is not a JSON Schema: {reason}") from None
-        _require_references(schema)
         # An empty registry never fetches a `$ref`.
         self._validator = _with_own_keywords(draft)(schema, registry=Registry())
 
@@ -54,21 +54,27 @@ def _require_references(schema: dict[str, Any]) -> None:
     from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped]
     from referencing import Resource
     from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import DRAFT202012
+    from referencing.jsonschema import DRAFT202012, specification_with
 
-    root = Resource.from_contents(schema, default_specification=DRAFT202012)
-    pending = [(root, REGISTRY.resolver_with_root(root))]
+    draft = specification_with(schema.get("$schema", ""), default=DRAFT202012)
+    pending, seen = [(schema, REGISTRY.resolver_with_root(draft.create_resource(schema)))], set()
     for part, resolver in pending:  # the list grows
-        inner = (each for each in part.subresources() if isinstance(each.contents, dict))
-        pending += [(each, resolver.in_subresource(each)) for each in inner]
-        if isinstance(target := part.contents.get("$ref"), str):
+        if not isinstance(part, dict) or id(part) in seen:
+            continue
+        seen.add(id(part))
+        # The library takes the lists in an older draft's `dependencies` for subschemas.
+        inner = Resource.from_contents(part, default_specification=draft).subresources()
+        schemas = (each for each in inner if isinstance(each.contents, dict))
+        pending += [(each.contents, resolver.in_subresource(each)) for each in schemas]
+        if isinstance(target := part.get("$ref"), str):
             try:
-                resolver.lookup(target)
-            except (Unresolvable, ValueError, TypeError):
+                found = resolver.lookup(target)
+            except (Unresolvable, ValueError, TypeError, AttributeError):
                 raise InputError(
                     f"`json_schema` cannot be applied: the `$ref` {target!r:.200} leads to nothing "
                     "within it, and none is fetched"
                 ) from None
+            pending.append((found.contents, found.resolver))  # it may be under any key
 
 
 def is_among(value: Any, others: list[Any]) -> bool:

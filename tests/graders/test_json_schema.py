@@ -64,3 +64,16 @@ def test_references_that_lead_somewhere_are_followed():
     assert schema.violation({"city": 1}) == "$.city: 1 is not of type 'string'"
     older = {"$schema": DRAFTS[0], "dependencies": {"a": {"$ref": "#/items"}, "b": ["a"]}, "items": {}}  # fmt: skip
     assert JsonSchema(older).violation({"b": 1}) == "$: 'a' is a dependency of 'b'"
+
+
+@pytest.mark.parametrize("draft", DRAFTS)
+@pytest.mark.parametrize("key", ["$defs", "components"])
+def test_a_reference_to_nowhere_is_found_behind_another(draft, key):
+    parts = {"properties": {"next": {"$ref": "#"}, "city": {"$ref": f"#/{key}/Typo"}}}
+    with pytest.raises(InputError, match="Typo' leads to nothing"):
+        JsonSchema({"$schema": draft, "items": {"$ref": f"#/{key}/Trip"}, key: {"Trip": parts}})
+
+
+def test_a_malformed_id_is_refused_in_words():
+    with pytest.raises(InputError, match="is not a JSON Schema: Invalid IPv6 URL"):
+        JsonSchema({"$id": "http://a/b", "items": {"$id": "http://["}})
