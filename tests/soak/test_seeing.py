@@ -1,6 +1,4 @@
-"""SmolVLM-256M learns from pictures. Each test prints its figures in docs/benchmarks.md.
-
-The runs share this process, and so its cache of features: only the first encodes the pictures."""
+"""SmolVLM-256M learns from pictures. Each test prints its figures in docs/benchmarks.md."""
 
 import random
 import time
