@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import blake2b
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
@@ -67,7 +67,7 @@ class Fingerprint(NamedTuple):
     """A hash of each sentence in the rendered messages, and then in each value that fills them.
     A value that is the whole prompt, which is common, is written as a second `END_OF_TEXT`."""
     images: Sequence[int] = ()
-    """A hash of each image. Run folders do not store these."""
+    """A hash of each image."""
 
 
 Fingerprinter = Callable[[Task], Fingerprint]
@@ -116,8 +116,13 @@ class Fingerprints:
         parts = array("Q", [len(self)]), lengths, self._numbers
         return b"".join([*map(packer.compress, parts), packer.flush()])
 
+    def images_to_bytes(self) -> bytes:
+        """Pairs of a row's index and an image's hash, which `to_bytes` leaves out."""
+        pairs = ((index, image) for index, own in sorted(self.images.items()) for image in own)
+        return array("Q", chain.from_iterable(pairs)).tobytes()
+
     @classmethod
-    def from_bytes(cls, content: bytes) -> "Fingerprints":
+    def from_bytes(cls, content: bytes, images: bytes = b"") -> "Fingerprints":
         try:
             numbers, result = array("Q", zlib.decompress(content)), cls()
         except zlib.error as error:
@@ -125,6 +130,9 @@ class Fingerprints:
         result._bounds.extend(accumulate(numbers[1 : numbers[0] + 1]))
         del numbers[: numbers[0] + 1]
         result._numbers = numbers
+        pairs = array("Q", images)
+        for index, image in zip(pairs[::2], pairs[1::2], strict=True):
+            result.images[index] = (*result.images.get(index, ()), image)
         return result
 
 

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, groupby
 
@@ -11,6 +11,8 @@ from orchestrator.heartbeat import beat
 
 MAX_SHARERS = 50
 """A sentence that is in more tasks than this identifies none of them."""
+KEPT_TOGETHER, KEPT_TOGETHER_ONE_IN = 20, 10
+"""Prompts that share images stay together up to this count, or this part of all if that is more."""
 
 Sentences = list[int]
 """A text, as the hash of each sentence."""
@@ -20,12 +22,15 @@ class OverlapIndex:
     """Indexes some tasks of one file, so that training rows can be checked against them.
 
     A training row matches a task if it is the same row, if it has the same prompt apart from the
-    system message, or if all the values that fill one prompt are whole sentences of the other."""
+    system message, if all the values that fill one prompt are whole sentences of the other, or if
+    it shows the task's own image, with whatever text."""
 
     def __init__(self, file: Fingerprints, indices: Iterable[int]) -> None:
         self._file, self._indices = file, array("q", indices)
 
-    def pairs(self, training: Iterable[Fingerprint]) -> Iterator[tuple[int, int]]:
+    def pairs(
+        self, training: Iterable[Fingerprint], except_images: Container[int] = ()
+    ) -> Iterator[tuple[int, int]]:
         """Yields each match: the task's index in its file, and the row's position in `training`."""
         for position, row in enumerate(training):
             beat()
@@ -33,8 +38,18 @@ class OverlapIndex:
             # The rows of one file are different tasks, however alike they are.
             if not self._is_in_file(row):
                 found |= self._similar(row)
+            for image in row.images:
+                if image not in except_images:
+                    found.update(self._by_image.get(image, ()))
             for index in sorted(found):
                 yield index, position
+
+    def rows_with_own_images(self, training: Fingerprints, indices: Iterable[int]) -> set[int]:
+        """Those of the rows that show a task's own image, unless it is common among them."""
+        if not (training.images and self._by_image):
+            return set()
+        own = self._by_image.keys() - common_images(training)
+        return {index for index in indices if not own.isdisjoint(training.images.get(index, ()))}
 
     def _similar(self, row: Fingerprint) -> set[int]:
         found = set(self._by_question.get(row.question, ()))
@@ -82,6 +97,19 @@ class OverlapIndex:
         return found
 
     @cached_property
+    def _by_image(self) -> dict[int, list[int]]:
+        """A task's own images are those of its images that the fewest prompts of its file have,
+        since the others are examples or decoration. A common image is no task's own."""
+        images, counts = self._file.images, _prompts_by_image(self._file)
+        common = common_images(self._file)
+
+        def own(index: int) -> set[int]:
+            fewest = min(counts[image] for image in images[index])
+            return {image for image in images[index] if counts[image] == fewest} - common
+
+        return _index((index, own(index)) for index in self._indices if index in images)
+
+    @cached_property
     def _by_question(self) -> dict[int, list[int]]:
         return _index((index, [self._tasks[index].question]) for index in self._parts)
 
@@ -111,6 +139,24 @@ class OverlapIndex:
             for i, task in self._tasks.items()
             if prompts[task.question] == 1
         }
+
+
+def most_kept_together(prompts: int) -> int:
+    """An image that more than this many of a file's prompts share is common."""
+    return max(1, min(max(KEPT_TOGETHER, prompts // KEPT_TOGETHER_ONE_IN), prompts // 2))
+
+
+def common_images(file: Fingerprints) -> set[int]:
+    """The images that very many prompts share, such as a logo or a few-shot example."""
+    if not file.images:
+        return set()
+    most = most_kept_together(len(set(file.column("prompt"))))
+    return {image for image, count in _prompts_by_image(file).items() if count > most}
+
+
+def _prompts_by_image(file: Fingerprints) -> Counter[int]:
+    uses = {(file[index].prompt, image) for index, own in file.images.items() for image in own}
+    return Counter(image for _, image in uses)
 
 
 def with_trained_images(

@@ -12,7 +12,7 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.data.fingerprints import Fingerprint, Fingerprints
-from orchestrator.data.overlap import OverlapIndex
+from orchestrator.data.overlap import OverlapIndex, most_kept_together
 from orchestrator.errors import InputError
 from orchestrator.store import files
 from orchestrator.store.layout import SPLITS_FILE
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 DEFAULT_HELD_OUT_SHARE = 0.1
 KEY_RANGE = 2**64
 INDEXED_AT_ONCE = 50_000
-KEPT_TOGETHER, KEPT_TOGETHER_ONE_IN = 20, 10
-"""Prompts that share images stay together up to this count, or this part of all if that is more."""
 NOTHING_TO_HOLD_OUT = (
     "there is only one distinct prompt, so none can be held out; "
     "add rows, check `prompt` (for an agent, `task_columns`), or name an `eval` file"
@@ -126,7 +124,7 @@ def _image_keys(rows: Fingerprints, keys: Sequence[int], prompts: int) -> dict[i
 
     An image that very many share, such as a logo or the one map that all ask about, connects none,
     since holding it out would cost too much of the training."""
-    most = min(max(KEPT_TOGETHER, prompts // KEPT_TOGETHER_ONE_IN), prompts // 2)
+    most = most_kept_together(prompts)
     uses = {(keys[index], image) for index, own in rows.images.items() for image in own}
     counts = Counter(image for _, image in uses)
     parents = {image: image for image, count in counts.items() if count <= most}
@@ -208,10 +206,13 @@ class SplitRecord:
 
     def add_trained(self, stage: str, rows: Iterable[Fingerprint]) -> None:
         own = self.trained.setdefault(stage, Fingerprints())
-        known = set(map(hash, zip(own.column("row"), own.column("prompt"), strict=True)))
+        hashes = map(hash, zip(own.column("row"), own.column("prompt"), strict=True))
+        known = {each: index for index, each in enumerate(hashes)}
         for row in rows:
-            if hash((row.row, row.prompt)) not in known:
+            if (index := known.get(hash((row.row, row.prompt)))) is None:
                 own.append(row)
+            elif row.images:  # an older record lacks them
+                own.images[index] = row.images
 
     def save(self, folder: "RunFolder") -> None:
         document = {
@@ -222,6 +223,8 @@ class SplitRecord:
                 for name, own in self.positions.items()
             },
         }
+        if images := {n: rows.images_to_bytes() for n, rows in self.trained.items() if rows.images}:
+            document["images"] = {name: _to_base64(own) for name, own in images.items()}
         files.write_json(folder.path / SPLITS_FILE, document)
 
     @classmethod
@@ -235,7 +238,7 @@ class SplitRecord:
                     for name, text in document["held_out"].items()
                 },
                 {
-                    name: _fingerprints_from_base64(text)
+                    name: _fingerprints_from_base64(text, document.get("images", {}).get(name, ""))
                     for name, text in document["trained"].items()
                 },
                 {
@@ -275,5 +278,5 @@ def _to_base64(content: bytes) -> str:
     return b64encode(content).decode()
 
 
-def _fingerprints_from_base64(text: str) -> Fingerprints:
-    return Fingerprints.from_bytes(b64decode(text))
+def _fingerprints_from_base64(text: str, images: str = "") -> Fingerprints:
+    return Fingerprints.from_bytes(b64decode(text), b64decode(images))

@@ -3,7 +3,7 @@
 import os
 import tomllib
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,6 +24,7 @@ from orchestrator.data.fingerprints import (
     prompt_fingerprint,
     row_fingerprint,
 )
+from orchestrator.data.overlap import OverlapIndex
 from orchestrator.data.prompts import PromptBuilder
 from orchestrator.data.readers import RowReader
 from orchestrator.data.row_dataset import RowDataSettings, validation_size
@@ -99,6 +100,18 @@ class SplitHistory:
             return False
         rows = {row.row for row in file.at(indices)}
         return all(rows.isdisjoint(trained.column("row")) for trained in self._trained)
+
+    def rows_with_held_out_images(
+        self, file: Fingerprints, indices: Sequence[int], held_out: Iterable[OverlapIndex]
+    ) -> set[int]:
+        """Those of a stage's rows that it leaves out, since an environment holds out their images.
+        `held_out` is read only if the rows have images."""
+        found: set[int] = set()
+        for tasks in held_out if file.images else ():
+            more = found | tasks.rows_with_own_images(file, indices)
+            if self.can_withhold(file, more, len(indices)):
+                found = more
+        return found
 
     def restore(self, environment: "Environment", config: EnvironmentConfig) -> None:
         """Gives a newly built environment the split and the task ids that it had before."""

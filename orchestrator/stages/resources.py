@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from datetime import datetime
 from functools import cached_property, partial
@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
 from orchestrator.cluster.base import Cluster, DeviceAssignment
-from orchestrator.config.environment import EnvironmentConfig
+from orchestrator.config.environment import EnvironmentConfig, RowsConfig
 from orchestrator.config.evaluation import Measurement
 from orchestrator.config.figures import validation_name
 from orchestrator.config.kind import Needs
@@ -29,8 +29,10 @@ from orchestrator.config.rollout import EndpointConfig, RolloutConfig
 from orchestrator.config.run import Config
 from orchestrator.config.sandbox import SandboxConfig
 from orchestrator.data.computed import ComputedRows
+from orchestrator.data.overlap import OverlapIndex
 from orchestrator.data.row_dataset import RowDataset, RowDataSettings
 from orchestrator.data.run_images import RunImages
+from orchestrator.data.tasks import TaskList
 from orchestrator.environments.base import Environment
 from orchestrator.environments.demonstrations import solver_demonstrations
 from orchestrator.environments.evaluation_sets import EvalSet, environment_of_set
@@ -59,6 +61,7 @@ from orchestrator.stages.outputs import is_job_finished, output_folder
 from orchestrator.store.inputs import input_files
 from orchestrator.store.outputs import resolve_outputs
 from orchestrator.store.run_folder import RunFolder
+from orchestrator.wording import counted
 
 if TYPE_CHECKING:
     import torch
@@ -196,6 +199,14 @@ class RunResources:
     def history(self) -> SplitHistory:
         config_file = Path(self.folder.run()["config_file"])
         return SplitHistory.of(config_file, self.config.model.base, self.folder)
+
+    def splits(self) -> Iterator[tuple[str, TaskList]]:
+        """Yields the rows that rlrun holds out in any stage, with the environment's name."""
+        for stage in (self.for_stage(view.name) for view in self.config.views):
+            for config, own in zip(stage.settings.environment, stage.environments, strict=True):
+                is_split = isinstance(config, RowsConfig) and not config.eval
+                if is_split and isinstance(own.eval_tasks, TaskList):
+                    yield own.name, own.eval_tasks
 
     def sandbox_pool(self, sandbox: SandboxConfig) -> SandboxPool:
         if (key := repr(sandbox)) not in self._sandbox_pools:
@@ -419,8 +430,19 @@ class Resources:
         if self._row_dataset is None:
             solved = solver_demonstrations(self.settings.environment, self.settings.seed)
             earlier = self.run.history.earlier(validation_name(self.name))
-            self._row_dataset = RowDataset(settings, solved, earlier)
+            data = RowDataset(settings, solved, earlier)
+            if isinstance(data.train, TaskList):
+                data.train = self._without_held_out_images(data.train)
+            self._row_dataset = data
         return self._row_dataset
+
+    def _without_held_out_images(self, rows: TaskList) -> TaskList:
+        held_out = (OverlapIndex(t.store.fingerprints, t.indices) for _, t in self.run.splits())
+        file = rows.store.fingerprints
+        if shared := self.run.history.rows_with_held_out_images(file, rows.indices, held_out):
+            count = counted(len(shared), "row")
+            log.info("%s: not training on %s whose images are held out", self.name, count)
+        return rows.without(shared)
 
     # Sampling
 

@@ -4,7 +4,7 @@ It scans every local file of rows, splits it as a launch would, and looks for ev
 are also trained on. Preflight repeats that for the rows that come from the user's code.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -20,7 +20,7 @@ from orchestrator.config.run import Config
 from orchestrator.config.section import HubData, ListedRows, is_python_source, referenced_stage
 from orchestrator.config.stages import UnloadedStageConfig
 from orchestrator.data.computed import ComputedReader, is_computed
-from orchestrator.data.overlap import OverlapIndex, with_trained_images
+from orchestrator.data.overlap import OverlapIndex, common_images, with_trained_images
 from orchestrator.data.readers import RowReader
 from orchestrator.data.row_dataset import (
     RowDataSettings,
@@ -157,6 +157,7 @@ def _read_stages(
         (each, _StageReader(each, history, rules, may_overlap, runs_code).read())
         for each in config.views
     ]
+    _leave_out_held_out_images([data for _, data in stages], history)
     issues = [*_overlap_issues(stages, history, trains), *_slice_issues(stages)]
     return RunData({stage.name: data for stage, data in stages}, issues)
 
@@ -457,6 +458,21 @@ def _slice_issues(stages: Sequence[tuple[ResolvedStage, StageData]]) -> Iterator
             )
 
 
+def _leave_out_held_out_images(stages: Sequence[StageData], history: SplitHistory) -> None:
+    """Removes from each stage's own rows those that a launch would."""
+    for data in stages:
+        for number, train in enumerate(data.trained):
+            if not train.rows.usage.requirements.row_kind:
+                continue
+            file = train.rows.scan.prompts
+            held_out = (tasks.overlap for each in stages for tasks in each.held_out)
+            if shared := history.rows_with_held_out_images(file, train.indices, held_out):
+                kept = [index for index in train.indices if index not in shared]
+                data.trained[number] = replace(train, indices=kept)
+                if train.key in data.rows:
+                    data.rows[train.key] -= len(shared)
+
+
 def _overlap_issues(
     stages: Sequence[tuple[ResolvedStage, StageData]], history: SplitHistory, trains: bool
 ) -> Iterator[Issue]:
@@ -468,7 +484,7 @@ def _overlap_issues(
     for train in trained if trains else ():
         is_environment = train.rows.file and not train.rows.usage.requirements.row_kind
         for tasks in held_out if is_environment else ():
-            pairs = _matching_pairs(tasks, train)
+            pairs = _matching_pairs(tasks, train, common_images(train.rows.scan.prompts))
             shared = {row for _, row in pairs}
             # A launch removes from training the rows that another environment holds out.
             if history.can_withhold(train.rows.scan.prompts, shared, len(train.indices)):
@@ -497,18 +513,26 @@ def _distinct(selections: list[TaskSelection]) -> list[TaskSelection]:
     return list(first.values())
 
 
-def _matching_pairs(tasks: TaskSelection, train: TaskSelection) -> list[tuple[int, int]]:
+def _matching_pairs(
+    tasks: TaskSelection, train: TaskSelection, except_images: Container[int] = ()
+) -> list[tuple[int, int]]:
     """Returns pairs of a task's index and the index of a training row that matches it."""
     if tasks.split is not None and tasks.split == train.split:
         return []  # a split never has a prompt on both sides
     rows = train.rows.scan.prompts.at(train.indices)
-    return sorted((index, train.indices[n]) for index, n in tasks.overlap.pairs(rows))
+    return sorted(
+        (index, train.indices[n]) for index, n in tasks.overlap.pairs(rows, except_images)
+    )
 
 
 def _overlap_issue(
     tasks: TaskSelection, train: TaskSelection, pairs: list[tuple[int, int]], is_withheld: bool
 ) -> Issue:
-    example = f"{tasks.row_name(pairs[0][0])} is {train.row_name(pairs[0][1])}"
+    index, row = pairs[0]
+    images = tasks.rows.scan.prompts[index].images
+    is_by_image = not set(images).isdisjoint(train.rows.scan.prompts[row].images)
+    verb = "has an image of" if is_by_image else "is"
+    example = f"{tasks.row_name(index)} {verb} {train.row_name(row)}"
     fix = "remove them from one side"
     if tasks.rows.file and tasks.rows.file == train.rows.file:
         example = f"both read {tasks.rows.name}"

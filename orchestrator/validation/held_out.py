@@ -4,10 +4,9 @@ A resume or a later evaluation then gets the same model, and cannot reach rows t
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 
-from orchestrator.config.environment import RowsConfig
 from orchestrator.config.figures import validation_name
 from orchestrator.config.run import to_toml
 from orchestrator.data.fingerprints import (
@@ -16,7 +15,7 @@ from orchestrator.data.fingerprints import (
     prompt_fingerprint,
     row_fingerprint,
 )
-from orchestrator.data.overlap import OverlapIndex, with_trained_images
+from orchestrator.data.overlap import OverlapIndex, common_images, with_trained_images
 from orchestrator.data.readers import rows_hash
 from orchestrator.data.row_dataset import RowDataSettings
 from orchestrator.data.splits import SplitRecord
@@ -51,7 +50,7 @@ def samples_tasks(job: Job, resources: Resources) -> bool:
 def withhold_from_training(jobs: Jobs, resources: Resources) -> None:
     """Removes from each environment's training tasks the rows that another one holds out, unless
     that would leave it with none, or they have already been trained on."""
-    splits = {id(tasks): tasks for _, tasks in _splits(resources)}.values()
+    splits = {id(tasks): tasks for _, tasks in resources.run.splits()}.values()
     indexed = [
         (tasks.store, OverlapIndex(tasks.store.fingerprints, tasks.indices)) for tasks in splits
     ]
@@ -61,7 +60,8 @@ def withhold_from_training(jobs: Jobs, resources: Resources) -> None:
             tasks = environment.train_tasks
             if not isinstance(tasks, TaskList) or tasks.store is store:
                 continue
-            shared = {tasks.indices[n] for _, n in held_out.pairs(tasks.fingerprints())}
+            pairs = held_out.pairs(tasks.fingerprints(), common_images(tasks.store.fingerprints))
+            shared = {tasks.indices[n] for _, n in pairs}
             if resources.run.history.can_withhold(tasks.store.fingerprints, shared, len(tasks)):
                 environment.train_tasks = tasks.without(shared)
                 rows = counted(len(shared), "row")
@@ -110,8 +110,8 @@ def pin_new_rows(jobs: Jobs, resources: Resources, **fields: object) -> None:
 
 
 def _overlap(jobs: Jobs, record: SplitRecord, folder: RunFolder) -> tuple[TaskIds, TaskIds]:
-    """Like `_find_overlap`, with what earlier starts found. A saved split does not have its rows'
-    images, so a resume would not find those again."""
+    """Like `_find_overlap`, with what earlier starts found. An older saved split does not have its
+    rows' images, so a resume would not find those again."""
     run, (overlap, found) = folder.run(), _find_overlap(jobs, record)
     trained_images = run.get("trained_images", {})
     for name, ids in found.items():
@@ -161,7 +161,10 @@ def _split_record(jobs: Jobs, resources: Resources) -> SplitRecord:
     """Lists what the run holds out, what it has trained on, and what these jobs will train on."""
     history = resources.run.history
     trained = {stage: Fingerprints(rows) for stage, rows in history.own.trained.items()}
-    record, held_out = SplitRecord({}, trained, history.followed.positions), [*_splits(resources)]
+    record, held_out = (
+        SplitRecord({}, trained, history.followed.positions),
+        [*resources.run.splits()],
+    )
     for job, own in jobs:
         if job.trains and samples_tasks(job, own):
             for config, environment in zip(own.settings.environment, own.environments, strict=True):
@@ -185,7 +188,7 @@ def _split_record(jobs: Jobs, resources: Resources) -> SplitRecord:
 
 def _find_overlap(jobs: Jobs, record: SplitRecord) -> tuple[TaskIds, TaskIds]:
     """Returns, for each set that these jobs evaluate, the ids of the tasks that are trained on by
-    this run or by the run that made its base model, and of those whose images alone are."""
+    this run or by the run that made its base model, and of the others whose images all are."""
     found: TaskIds = {}
     trained_images: TaskIds = {}
     for job, own in jobs:
@@ -207,15 +210,6 @@ def _find_overlap(jobs: Jobs, record: SplitRecord) -> tuple[TaskIds, TaskIds]:
             if seen and not any(ABOUT_TRAINED_IMAGES in each for each in own.run.plan.notices):
                 log.warning("%s has %s %s", name, counted(len(seen), "task"), ABOUT_TRAINED_IMAGES)
     return found, trained_images
-
-
-def _splits(resources: Resources) -> Iterator[tuple[str, TaskList]]:
-    """Yields the rows that rlrun chose to hold out in any stage, with the environment's name."""
-    for stage in (resources.run.for_stage(view.name) for view in resources.run.config.views):
-        for config, environment in zip(stage.settings.environment, stage.environments, strict=True):
-            tasks = environment.eval_tasks
-            if isinstance(config, RowsConfig) and not config.eval and isinstance(tasks, TaskList):
-                yield environment.name, tasks
 
 
 def _fingerprints(environment: Environment, tasks: Sequence[Task]) -> Iterable[Fingerprint]:

@@ -16,7 +16,7 @@ import pytest
 from orchestrator.config.run import Config
 from orchestrator.config.section import ImageColumns
 from orchestrator.data.computed import open_rows
-from orchestrator.data.fingerprints import ColumnFingerprinter
+from orchestrator.data.fingerprints import ColumnFingerprinter, Fingerprints
 from orchestrator.data.image_record import ImageRecord
 from orchestrator.data.messages import MessageError, read_content, read_messages
 from orchestrator.data.overlap import OverlapIndex
@@ -478,7 +478,32 @@ def test_validation_warns_of_an_evaluated_image_that_is_trained_on(folder):
     train = write(folder, [{"prompt": "Is it a cat?", "image": "my pics/blue.png"}], "train.jsonl")
     config, _ = validated(folder, rows, True, train=train)
     (issue,) = read_run_data(config, folder / "c.toml", trains=True).issues
-    assert "1 of 2 evaluation prompts is about images that are trained on" in issue.message
+    assert "1 of 2 evaluation prompts is also trained on" in issue.message
+    assert "has an image of" in issue.message
+
+
+def showing(text, rows):
+    """The fingerprints of rows that each show the pictures with these numbers."""
+    images = ([read_image(png((n, 0, 0))) for n in own] for own in rows)
+    tasks = (Task("", {"question": f"{text}{n}", "images": own}) for n, own in enumerate(images))
+    return Fingerprints(map(ColumnFingerprinter(("question",)), tasks))
+
+
+@pytest.mark.parametrize(
+    ("tasks", "trained", "overlap", "left_out"),
+    [
+        ([[1], [2], [3], [4]], [[2], [5], [6]], {1}, {0}),
+        ([[0, 1], [0, 2], [0, 3], [0, 4]], [[0, 2], [0], [6], [7]], {1}, {0}),
+        ([[0], [0], [0], [0]], [[0], [5], [6]], set(), set()),
+        ([[8, 1], [8, 2], [9, 3], [9, 4]], [[8, 5], [9, 6], [4], [7]], {3}, {2}),
+        ([[1], [2], [3], [4]], [[1, 5], [1, 6], [1, 2], [7]], {0, 1}, {2}),
+    ],
+    ids=["other text", "a logo", "only a logo", "a pool of examples", "a task is the example"],
+)
+def test_a_task_is_known_by_its_own_image_and_not_by_shared_ones(tasks, trained, overlap, left_out):
+    index, training = OverlapIndex(showing("a", tasks), range(4)), showing("b", trained)
+    assert {task for task, _ in index.pairs(training)} == overlap
+    assert index.rows_with_own_images(training, range(len(training))) == left_out
 
 
 def test_an_agents_tasks_with_one_question_differ_by_their_images():

@@ -1,9 +1,12 @@
 """Runs whose rows name image files."""
 
+import json
 import sys
 
 import pytest
 
+from orchestrator.data.splits import SplitRecord
+from orchestrator.environments.history import SplitHistory
 from orchestrator.reporting.evaluations import read_evaluations
 from orchestrator.store.run_folder import RunFolder
 from tests import tiny_vision
@@ -45,6 +48,66 @@ def test_only_new_images_make_clusters_also_after_a_resume(seeing):
     run.resume("--set", "training.steps=2")
     clusters = [sorted(each["clusters"]) for each in read_evaluations(RunFolder.open(run.path))]
     assert clusters[0] == clusters[-1] == ["new-a", "new-b"]
+
+
+REPLIES = {"sft": {"completion": "a"}, "dpo": {"chosen": "a", "rejected": "b"}}
+
+
+def on_one_folder(seeing, kind, prompt):
+    """The settings of an environment that asks `x`, and of a stage, on one folder of classes."""
+    for number in range(12):
+        (own := seeing.folder / "photos" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        (seeing.folder / f"{number}.png").rename(own / f"{number}.png")
+    row = {"prompt": prompt} | REPLIES[kind]
+    (seeing.folder / "labels.py").write_text(f"def row(row): return {row}")
+    stage = f"kind='{kind}', data='photos', map='./labels.py:row', validation_rows=0, batch_size=99"
+    environment = "environment.train=photos", "environment.prompt=x", "evaluation.instances=3"
+    return f"stages=[{{{stage}}}]", "training.steps=1", *environment
+
+
+@pytest.mark.parametrize(
+    ("kind", "prompt"), [("dpo", "y"), pytest.param("sft", "x", marks=pytest.mark.soak)]
+)
+def test_a_stage_leaves_out_the_pictures_that_are_held_out(seeing, monkeypatch, kind, prompt):
+    monkeypatch.chdir(seeing.folder)
+    run = seeing.run(*on_one_folder(seeing, kind, prompt))
+    assert "not training on 3 rows whose images are held out" in run.result.output
+    assert "trained on" not in run.result.stderr
+    run.resume("--set", "training.steps=2")
+    (trained,) = SplitRecord.load(RunFolder.open(run.path)).trained.values()
+    assert len(trained) == len(trained.images) == 9
+    assert (run.record["overlap"], run.summary["improvement"]["n"]) == ({}, 3)
+
+
+@pytest.mark.soak
+def test_trained_pictures_show_no_gain_under_other_text_nor_in_a_later_run(seeing, monkeypatch):
+    monkeypatch.chdir(seeing.folder)
+    rows = [{"prompt": "y", "image": f"{n}.png", "completion": "a"} for n in range(4)]
+    write_lines(seeing.folder / "demos.jsonl", rows)
+    for name, numbers in (("exam", (3, 4, 5)), ("later", (0, 1, 9))):
+        rows = [{"id": n, "prompt": "x", "image": f"{n}.png"} for n in numbers]
+        write_lines(seeing.folder / f"{name}.jsonl", rows)
+    stages = "stages=[{kind='sft', data='demos.jsonl'}]"
+    run = seeing.run(stages, "training.steps=1", "environment.eval=exam.jsonl")
+    assert (run.record["overlap"], run.summary["improvement"]["n"]) == ({"dataset": ["3"]}, 2)
+    model = f"model.base={run.path / 'model'}"
+    later = seeing.run(model, "environment.eval=later.jsonl", command=("eval",))
+    assert later.record["overlap"] == {"dataset": ["0", "1"]}
+
+
+@pytest.mark.soak
+def test_an_older_run_keeps_the_pictures_that_it_began_with(seeing, monkeypatch):
+    monkeypatch.chdir(seeing.folder)
+    with monkeypatch.context() as older:
+        older.setattr(SplitHistory, "rows_with_held_out_images", lambda *_: set())
+        run = seeing.run(*on_one_folder(seeing, "sft", "y"))
+    splits = json.loads((run.path / "splits.json").read_text())
+    del splits["images"]
+    (run.path / "splits.json").write_text(json.dumps(splits))
+    RunFolder.open(run.path).update_run(overlap={})
+    run.resume("--set", "training.steps=2")
+    assert [each["rows"] for each in run.metrics] == [12, 12]
+    assert (len(run.record["overlap"]["dataset"]), run.summary["verdict"]) == (3, "unclear")
 
 
 def test_a_run_from_before_images_were_shown_keeps_its_tasks(seeing):

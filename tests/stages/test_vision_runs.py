@@ -55,9 +55,9 @@ def test_sft_reports_the_plain_models_loss_with_the_exported_processor(tmp_path,
 
 
 def test_the_manuals_sft_on_a_folder_runs_and_warns_of_tiles(tmp_path, vision_model):
-    for seed, place in enumerate(("train/cat", "train/dog", "test/cat", "test/dog")):
-        (own := tmp_path / "photos" / place).mkdir(parents=True)
-        tiny_vision.picture(seed).save(own / "1.png")
+    for seed, place in enumerate(("cat", "dog") * 2):
+        (own := tmp_path / "photos" / place).mkdir(parents=True, exist_ok=True)
+        tiny_vision.picture(seed).save(own / f"{seed}.png")
     write(tmp_path / "labels.py", programs.LABELS)
     config = write(tmp_path / "c.toml", example("how-to/images.md", "labels.py"))
     settings = flags([f"model.base={vision_model('idefics3')}", "stages.0.epochs=1"])
