@@ -17,12 +17,16 @@ from orchestrator.probe.stage import StageProbe
 from orchestrator.training.datum import Datum, finite_or_none
 from orchestrator.training.optimizer import learning_rate
 from orchestrator.training.trainer import Trainer
+from orchestrator.wording import counted
 
 KEY = "training.learning_rate"
 MEASURABLE_KL = 0.05
 """A step of this size stands out from the rounding of a forward pass, even in bfloat16."""
 NEGLIGIBLE_KL = 1e-4
 """For all of a stage's steps together. The KLs of independent steps add up."""
+LEAST_USEFUL_KL = 0.05
+"""For all of a stage's steps, if they went the same way. In the sweeps of the benchmarks, the runs
+that could not reach this made little or no gain."""
 WRECKING_LOSS = 2.0
 """A step wrecks the policy if the logprob of an average token falls by this."""
 LOWEST_USEFUL_RATE = 1e-7
@@ -91,26 +95,32 @@ class RateSearch:
         return torch.tensor([each for own in outputs for each in own.logprobs], dtype=torch.float64)
 
 
-def schedule_factors(training: TrainingConfig) -> tuple[float, float]:
-    """Returns the run's length in steps at the peak rate, and the size of its largest step as a
-    share of a first step at that rate.
+class ScheduleFactors(NamedTuple):
+    """A stage's steps, in units of a first step at the peak rate."""
 
-    Adam's first step moves every weight by the rate. Later ones are smaller, since momentum
+    total: float
+    sum_of_squares: float
+    largest: float
+    """Adam's first step moves every weight by the rate. Later ones are smaller, since momentum
     averages noisy gradients, so after a warm-up no step is as large."""
+
+
+def schedule_factors(training: TrainingConfig) -> ScheduleFactors:
     unit, beta = training.model_copy(update={"learning_rate": 1.0}), training.adam_beta1
     steps = range(1, training.steps + 1, math.ceil(training.steps / MAX_SCHEDULE_STEPS))
     rates = [learning_rate(unit, step) for step in steps]
     sizes = (math.sqrt((1 - beta) / (1 + beta) * (1 + beta**n) / (1 - beta**n)) for n in steps)
     largest = max(rate * size for rate, size in zip(rates, sizes, strict=True))
-    return steps.step * sum(rate**2 for rate in rates), largest
+    squares = sum(rate**2 for rate in rates)
+    return ScheduleFactors(steps.step * sum(rates), steps.step * squares, largest)
 
 
 async def check_learning_rate(
     stage: StageProbe, search: RateSearch, training: TrainingConfig
 ) -> dict[str, float | None]:
     """Reports a rate that is far off, and returns the figures."""
-    rate, (length, share) = training.learning_rate, schedule_factors(training)
-    largest = rate * share
+    rate, schedule = training.learning_rate, schedule_factors(training)
+    largest = rate * schedule.largest
     measurable = await search.rate_for(MEASURABLE_KL, largest)
     if measurable and largest < measurable:
         shift = Shift(MEASURABLE_KL * (largest / measurable) ** 2, 0.0)
@@ -120,15 +130,23 @@ async def check_learning_rate(
     is_sampled = stage.resources.stage.samples_rollouts
     evidence = f"At a learning rate of {rate:g}, {_describe(shift, is_sampled)}."
     advice = f"{KEY} tenfold or more, and probe again. A sweep then finds the best rate."
+    first_kl = shift.kl / schedule.largest**2
     if shift.loss >= WRECKING_LOSS:
         if math.isfinite(shift.loss):
             evidence += f" The logprob of an average token falls by {shift.loss:.1f}."
         title = "One step wrecks the policy"
         stage.report("rate_too_high", title, evidence, f"Lower {advice}", stops=True)
-    elif measurable and shift.kl / share**2 * length < NEGLIGIBLE_KL:
+    elif measurable and first_kl * schedule.sum_of_squares < NEGLIGIBLE_KL:
         # A small random model needs far higher rates than the usual ones, which must still run.
         stops, fix = rate < LOWEST_USEFUL_RATE, f"Raise {advice}" if rate else f"Set {KEY} above 0."
         stage.report("rate_too_low", "The policy hardly moves", evidence, fix, stops=stops)
+    elif measurable and is_sampled and (reach := first_kl * schedule.total**2) < LEAST_USEFUL_KL:
+        evidence += (
+            f" Even if every step went the same way, {counted(training.steps, 'step')} would move "
+            f"it by only {reach:.2g}, so the run is unlikely to show a gain."
+        )
+        fix = f"Train for many more steps, or raise {advice}"
+        stage.report("rate_too_low", "The policy hardly moves", evidence, fix)
     else:
         stage.lines.append(evidence)
     return {"learning_rate": rate, "kl": finite_or_none(shift.kl)}

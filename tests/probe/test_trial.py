@@ -3,12 +3,18 @@
 import asyncio
 import math
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from orchestrator.config.training import TrainingConfig
-from orchestrator.probe.learning_rate import RateSearch, Shift, schedule_factors
+from orchestrator.probe.learning_rate import (
+    RateSearch,
+    Shift,
+    check_learning_rate,
+    schedule_factors,
+)
 from orchestrator.probe.run import probe
 from orchestrator.progress import Progress
 from orchestrator.training.worker import Worker
@@ -98,10 +104,36 @@ def test_small_steps_add_up_in_a_long_run(project):
 
 
 def test_after_a_warm_up_no_step_is_as_large_as_a_first_one():
-    assert schedule_factors(TrainingConfig(steps=9, schedule="constant")) == pytest.approx((9, 1))
-    length, largest = schedule_factors(TrainingConfig(steps=300_000, warmup_steps=100))
-    assert length == pytest.approx(100_000, rel=0.01)
-    assert largest == pytest.approx(math.sqrt(0.1 / 1.9), rel=0.01)
+    constant = schedule_factors(TrainingConfig(steps=9, schedule="constant"))
+    assert constant == pytest.approx((9, 9, 1))
+    warmed_up = schedule_factors(TrainingConfig(steps=300_000, warmup_steps=100))
+    assert warmed_up == pytest.approx((150_000, 100_000, math.sqrt(0.1 / 1.9)), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("rate", "steps", "is_sampled", "warns"),
+    [
+        (1e-6, 12, True, True),
+        (1e-5, 12, True, False),
+        (1e-6, 200, True, False),
+        (1e-6, 12, False, False),
+    ],
+)
+def test_a_run_that_is_too_short_for_its_rate_gets_a_warning(rate, steps, is_sampled, warns):
+    class SmolLm(RateSearch):
+        async def shift(self, rate):
+            return Shift(2e-4 * (rate / 1e-6) ** 2, 0)
+
+    stage = Mock()
+    stage.resources.stage.samples_rollouts = is_sampled
+    training = TrainingConfig(learning_rate=rate, steps=steps)
+    asyncio.run(check_learning_rate(stage, SmolLm(None, [], 1, 1), training))
+    assert stage.report.called is warns
+    if warns:
+        kind, _, evidence, advice = stage.report.call_args.args
+        assert (kind, stage.report.call_args.kwargs.get("stops", False)) == ("rate_too_low", False)
+        assert "12 steps would move it by only 0.008" in evidence
+        assert f"raise {RATE} tenfold" in advice
 
 
 @pytest.mark.parametrize(
