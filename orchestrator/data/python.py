@@ -53,7 +53,8 @@ def as_rows(value: Any) -> Iterable[Mapping[str, Any]]:
     if isinstance(value, Mapping):
         raise MalformedRowError(
             f"this is a {type(value).__name__} of {list_names(list(map(str, value)))}; "
-            "give the rows of one split"
+            "give the rows of one split, in a variable of their own such as "
+            '`train_rows = dataset["train"]`'
         )
     if isinstance(value, str | bytes) or not isinstance(value, Iterable):
         raise MalformedRowError(f"this is {value!r:.40}; give a Dataset or a list of dicts")

@@ -28,6 +28,7 @@ from orchestrator.validation.runner import VALIDATE_ACCESS, run_checks, validate
 
 SYNTH = "synth-ai"
 YAML_SUFFIXES = (".yaml", ".yml", ".json")
+PYTHON_SUFFIXES = (".py", ".ipynb")
 SCRIPT = re.compile(r"\b(?:actor_rollout_ref|trainer|data|algorithm)\.[\w.]+=|\A#!|verl\.trainer")
 SECRET_ADVICE = "if the run needs it, set it in the environment"
 
@@ -64,6 +65,12 @@ def import_file(
 ) -> Imported:
     """Makes a native file for `folder`. `overrides` have the keys of the source, and `variables`
     are those of a shell script."""
+    if path.suffix.lower() in PYTHON_SUFFIXES:
+        raise InputError(
+            f"{path} is Python, and only config files and verl's shell scripts can be imported. "
+            "Write a config that names its rows and reward functions, as "
+            "docs/how-to/from-trl-or-verl.md shows"
+        )
     dialect = dialect or detect_dialect(path)
     if dialect == SYNTH:
         if overrides or variables:

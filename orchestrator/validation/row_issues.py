@@ -295,6 +295,9 @@ def missing_file_issue(key: str, path: Path) -> Issue:
         problem, folder = f"there is no file {path}", path.parent
     if not str(path).isprintable():
         return Issue(key, f"{problem}; put a path with backslashes in 'single quotes'")
+    if ".py:" in path.name:
+        fix = "only a plain name may follow the colon, so give the rows one in that file"
+        return Issue(key, f"{problem}; {fix}")
     names = []
     with suppress(OSError):
         names = sorted(p.name for p in folder.iterdir() if p.suffix.lower() in DATA_SUFFIXES)

@@ -42,8 +42,9 @@ def test_a_format_can_be_named(tmp_path):
         ("a.yaml", "a: !!int b", "not of its tag's type"),
         ("a.yaml", "defaults: [a]\nactor_rollout_ref: {}", "goes in a circle"),
         ("a.sh", "echo hello", "no command such as"),
+        ("grpo.py", "def reward(completions):\n    return [0]", "grpo.py is Python"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_file_that_cannot_be_imported_is_refused(tmp_path, name, text, words):
     refused = imported(tmp_path / name, text, expect=2)

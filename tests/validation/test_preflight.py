@@ -24,6 +24,7 @@ def refusal(project, monkeypatch):
     ("override", "message"),
     [
         ("environment.train=gone.jsonl", "there is no file"),
+        ("environment.train=grpo.py:splits['train']", "only a plain name may follow the colon"),
         ("environment.prompt={{ question }}", "no row of train.jsonl has a column `question`"),
         ("environment.prompt={{ question", "not valid Jinja"),
         ("environment.graders=[{kind='exact', answer='gold'}]", "has a column `gold`"),
