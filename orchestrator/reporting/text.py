@@ -261,6 +261,21 @@ def cut_off_lines(name: str, share: float, more_room: dict[str, Any] | None) -> 
     ]
 
 
+def grader_lines(summary: dict[str, Any]) -> list[str]:
+    """Gives the first set's scores by grader, since a gain in their sum may be only of format."""
+    if not (change := summary["improvement"]):
+        return []
+    own = (each for each in summary["evaluations"] if each["set"] == change["set"])
+    means = {each["step"]: each.get("components") or {} for each in own}
+    before, after = (means.get(change[key], {}) for key in ("from_step", "to_step"))
+    parts = [
+        f"{name} from {number(before[name])} to {number(after[name])}"
+        for name in before
+        if name in after and "/" not in name  # a named score is a part of its grader's
+    ]
+    return [f"The mean scores on {change['set']}: {', '.join(parts)}"] * (len(parts) > 1)
+
+
 def gain_lines(summary: dict[str, Any]) -> list[str]:
     """Divides the first set's change by its sources, and names the tasks that were lost."""
     sources, details = summary.get("gain_sources"), summary.get("gain_details")
@@ -411,6 +426,7 @@ def pass_lines(record: Mapping[str, Any]) -> list[str]:
 def result_lines(summary: dict[str, Any], with_slices: bool = True) -> list[str]:
     return [
         *verdict_lines(summary),
+        *grader_lines(summary),
         *gain_lines(summary),
         *(line for each in summary["generation"] for line in generation_lines(each)),
         *detail_lines(summary, with_gains=True),

@@ -74,6 +74,14 @@ def test_only_the_rise_of_the_grader_that_could_not_read_a_reply_is_unreadable(t
     assert summarize(run.folder)["gain_sources"] == pytest.approx(expected)
 
 
+def test_the_result_shows_a_gain_that_is_only_of_format(tmp_path, shortened):
+    before, after = {"math": [0, 1], "form": [0, 0]}, {"math": [0, 1], "form": [1, 1]}
+    run = run_of(tmp_path / "formatted", before, after, {}, {"math": 1.0, "form": 0.25})
+    line = "The mean scores on sums: math from 0.500 to 0.500, form from 0.000 to 1.000"
+    assert all(line in text for text in shown(run))
+    assert "The mean scores" not in rlrun("report", shortened.path).stdout
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_sources_sum_to_the_change(tmp_path, seed):
     rng, scores = random.Random(seed), [-2, -0.3, 0, 0, 0.7, 1, 5, FAILS, OUTAGE]

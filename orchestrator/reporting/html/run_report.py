@@ -235,7 +235,7 @@ def run_page_context(
 
 def _exceptions(summary: dict[str, Any]) -> list[str]:
     lines = text.exception_lines(summary) if summary["verdict"] else []
-    return lines + text.more_room_advice(summary)
+    return lines + text.grader_lines(summary) + text.more_room_advice(summary)
 
 
 def _leading_change(summary: dict[str, Any]) -> dict[str, Any] | None:
