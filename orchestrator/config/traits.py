@@ -4,6 +4,7 @@ checkpoint_every: Annotated[PositiveInt | None, Trait.OPERATIONAL] = None
 """
 
 from enum import Enum, auto
+from functools import cache
 from typing import Any
 
 from orchestrator.config.keys import Parts, descend
@@ -28,9 +29,10 @@ class Trait(Enum):
     """It decides the rewards of an environment that has no `graders`."""
 
 
-def keys_with(trait: Trait, section: type[Section]) -> list[str]:
+@cache
+def keys_with(trait: Trait, section: type[Section]) -> tuple[str, ...]:
     """The names of the section's own fields that have the trait."""
-    return [name for name in section.model_fields if trait in _traits(section, name)]
+    return tuple(name for name in section.model_fields if trait in _traits(section, name))
 
 
 def traits_at(root: Section, parts: Parts) -> set[Trait]:

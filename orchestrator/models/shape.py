@@ -1,7 +1,7 @@
 """Reads a model's sizes from its `config.json`, without `transformers`."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from orchestrator.models.families import (
     BITSANDBYTES_4BIT,
@@ -144,6 +144,9 @@ class Architecture:
     """A model's `config.json`. A size that the file leaves to a default in `transformers` is
     unknown here."""
 
+    _shapes: ClassVar[dict[str, ModelShape | None]] = {}
+    """Counting every layer again for each trial of a sweep would take a sixth of its validation."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         values = {**config, **table(config, "text_config")}
         if "tie_word_embeddings" in config:  # transformers ties by the outer config
@@ -165,6 +168,11 @@ class Architecture:
 
     @property
     def shape(self) -> ModelShape | None:
+        if (key := repr((self._path, self._config))) not in self._shapes:
+            self._shapes[key] = self._read_shape()
+        return self._shapes[key]
+
+    def _read_shape(self) -> ModelShape | None:
         layers = self._size("num_hidden_layers", "n_layer", "num_layers", "n_layers")
         hidden, vocabulary = self._size("hidden_size", "n_embd", "dim"), self._size("vocab_size")
         if not (layers and hidden and vocabulary and self.heads and self.kv_heads):

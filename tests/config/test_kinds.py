@@ -122,7 +122,7 @@ def test_a_key_has_the_traits_of_its_field_and_its_tables(key, traits):
 
 def test_the_keys_that_decide_rewards_without_graders_are_marked():
     marked = {
-        kind: keys_with(Trait.GRADING, load_kind(ENVIRONMENTS[kind]))
+        kind: list(keys_with(Trait.GRADING, load_kind(ENVIRONMENTS[kind])))
         for kind in ("python", "shell")
     }
     shell = "protected editable verify fail_to_pass pass_to_pass partial_credit verifier_files"
