@@ -67,9 +67,9 @@ def folder(tmp_path, monkeypatch):
     write(tmp_path / "puzzles.py", programs.REASONING_GYM)
     write(tmp_path / "arena.py", programs.TEXTARENA)
     write(tmp_path / "labels.py", programs.LABELS)
-    for side, place in enumerate(("train/cat", "train/dog", "test/cat", "test/dog"), start=8):
-        (own := tmp_path / "photos" / place).mkdir(parents=True)
-        (own / "1.bmp").write_bytes(file_content(draw(side, [])))
+    for side in range(1, 41):
+        (own := tmp_path / "photos" / ("cat", "dog")[side % 2]).mkdir(parents=True, exist_ok=True)
+        (own / f"{side}.bmp").write_bytes(file_content(draw(side, [])))
     shutil.copytree(CONFIGS / "harbor" / "tasks", tmp_path / "tasks")
     for name in ("base.toml", "config.toml"):
         write(tmp_path / name, BASE)
