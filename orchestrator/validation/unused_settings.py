@@ -7,6 +7,7 @@ from orchestrator.config.checks import CheckContext
 from orchestrator.config.environment import EnvironmentConfig, PromptedConfig
 from orchestrator.config.issues import Issue
 from orchestrator.config.resolved_stage import ResolvedStage
+from orchestrator.config.section import Section
 from orchestrator.config.stages import UnloadedStageConfig
 from orchestrator.config.tools import runs_tools
 from orchestrator.config.traits import Trait, keys_with
@@ -56,7 +57,8 @@ def check_stage_overrides(context: CheckContext) -> Iterator[Issue]:
     for table in ("rollout", "training"):
         if spec.samples_rollouts or table in spec.unused_sections or not _is_known(stage):
             continue
-        for name in keys_with(Trait.RL_ONLY, type(getattr(settings, table))):
+        section: type[Section] = type(getattr(settings, table))
+        for name in keys_with(Trait.RL_ONLY, section):
             if overrides(table, name) and not (spec.samples_tasks and name in TASK_SAMPLING_KEYS):
                 fix = f"to evaluate with this value, set evaluation.{name}"
                 fix = fix if name in SAMPLING_KEYS else "remove it"
